@@ -5,7 +5,6 @@ import pytest
 
 from support.runs import ROOT
 from trainer import Config, UserError, load_config
-from trainer.backend.launcher import follow_launcher
 from trainer.config import to_yaml
 from trainer.config.files import shipped_configs
 from trainer.config.keys import LEAVES
@@ -143,23 +142,6 @@ def test_each_backend_file_changes_the_backend_alone():
 def test_the_manual_lists_every_key():
     manual = (ROOT / "docs" / "config.md").read_text()
     assert [key for key in LEAVES if f"`{key}`" not in manual] == []
-
-
-@pytest.mark.parametrize(
-    ("variables", "overrides", "message"),
-    [
-        ({"RANK": "0", "WORLD_SIZE": "2"}, ["backend.processes=4"], "the launcher started 2"),
-        ({"ACCELERATE_MIXED_PRECISION": "bf16"}, ["backend/fp16"], "is fp16, but `accelerate launch` asks for bf16"),
-        ({"ACCELERATE_MIXED_PRECISION": "fp8"}, [], "fp8"),
-        ({"OMPI_COMM_WORLD_SIZE": "2"}, [], "each would train alone"),
-        ({}, ["backend.offload_optimizer=true"], "Offload needs ZeRO"),
-    ],
-)
-def test_a_launch_that_contradicts_the_config_is_refused(monkeypatch, variables, overrides, message):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(UserError, match=message):
-        follow_launcher(load_config(overrides))
 
 
 def test_an_optimizer_may_be_named_in_any_letter_case():

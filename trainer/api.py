@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import secrets
 import time
@@ -11,10 +12,12 @@ from functools import partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trainer.backend.launcher import follow_launcher, placement
-from trainer.config import Config, ConfigLike, flattened, load_config, updated
+from trainer.backend.launch_settings import follow_launcher, process_count
+from trainer.backend.launcher import placement
+from trainer.config import Config, ConfigLike, flattened, updated
 from trainer.config.keys import is_layout
 from trainer.errors import UserError
+from trainer.messages import log
 from trainer.objects import Result, UserObjects
 from trainer.signals import StopRequest, handling
 
@@ -52,9 +55,9 @@ def fit(
         Stopped: SIGTERM, SIGINT or SIGUSR1 stopped the run, and it is saved.
     """
     objects = UserObjects(model, train_data, val_data, loss, metrics, collate)
-    settled, processes = _settle(load_config(config, *overrides), objects)
+    settled, processes = _settle(follow_launcher(config, *overrides), objects)
     if processes == 1:
-        return _run(settled, objects)
+        return _run(settled, objects, model_everywhere=True)
     from trainer.backend.spawn import spawn
 
     result = spawn(partial(_run, settled, objects), processes)
@@ -64,14 +67,14 @@ def fit(
     return replace(result, model=model)
 
 
-def fit_for_summary(config: Config) -> dict[str, Any]:
+def fit_for_summary(config: ConfigLike) -> dict[str, Any]:
     """`fit` without the model, so that a process that only starts others stays small."""
     return on_every_process(_run_for_summary, config)
 
 
-def on_every_process(work: Callable[[Config], T], config: Config) -> T:
+def on_every_process(work: Callable[[Config], T], config: ConfigLike) -> T:
     """Starts the processes that the config asks for, unless a launcher has. Gives the first one's result."""
-    settled, processes = _settle(config, UserObjects())
+    settled, processes = _settle(follow_launcher(config), UserObjects())
     if processes == 1:
         return work(settled)
     from trainer.backend.spawn import spawn
@@ -85,12 +88,12 @@ def with_data(config: Config) -> Config:
     return config
 
 
-def _run(config: Config, objects: UserObjects) -> Result:
+def _run(config: Config, objects: UserObjects, model_everywhere: bool = False) -> Result:
     stop = StopRequest(speaks=placement().rank == 0)
     with handling(stop):
         from trainer.runner import run
 
-        return run(config, objects, stop)
+        return run(config, objects, stop, model_everywhere)
 
 
 def _run_for_summary(config: Config) -> dict[str, Any]:
@@ -98,28 +101,22 @@ def _run_for_summary(config: Config) -> dict[str, Any]:
 
 
 def _settle(config: Config, objects: UserObjects) -> tuple[Config, int]:
-    """The config with a folder and the launcher's settings, and the number of processes to start here."""
+    """The config with a folder, and the number of processes to start here."""
     if objects.train_data is None:
         if objects.val_data is not None or objects.collate is not None:
             raise UserError("val_data and collate go with train_data. With data.source, set data.val.")
         with_data(config)
     if objects.model is not None and (config.model.pretrained or config.model.args or config.model.stem):
         raise UserError("model.pretrained, stem and args do not apply to a model that is passed in. Remove them.")
-    config = follow_launcher(config)
     if config.run.dir is None:
         config = updated(config, {"run.dir": _default_folder(config, objects)})
-    backend = config.backend
-    if placement().launched or (backend.processes == "auto" and backend.strategy == "auto"):
-        return config, 1
-    if backend.processes != "auto":
-        return config, backend.processes
-    from trainer.backend.world import default_processes
-
-    return config, default_processes(backend)
+    return config, 1 if placement().launched else process_count(config)
 
 
 def _default_folder(config: Config, objects: UserObjects) -> str:
     if any(value is not None for value in vars(objects).values()):
+        if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and placement().rank == 0:
+            log.warning("With no run.dir, a restart by the launcher begins a new run. Set run.dir, and it resumes.")
         # The config does not describe the user's objects, so it cannot tell one such run from another.
         return f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     # Defaults are left out, so that a key added in a later release does not move the folder.

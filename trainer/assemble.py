@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,17 +13,19 @@ import torch
 from torch import nn
 
 from trainer.backend.base import Backend, Layout
+from trainer.backend.building import built_on_main
 from trainer.backend.faults import if_out_of_memory
 from trainer.backend.hardware import channels_last_pays, choose_precision
 from trainer.backend.nodes import on_each_node
 from trainer.backend.replicated import ReplicatedBackend
+from trainer.backend.sync_norm import check_sync_batchnorm
 from trainer.backend.world import World
 from trainer.backend.zero import ZeroBackend
 from trainer.cache import cache_folder
 from trainer.checkpoint.format import DataRecord, RunRecord
 from trainer.checkpoint.resume import automatic_keys, inherit
 from trainer.checkpoint.scores import Criterion, best_criterion
-from trainer.checkpoint.weights import apply_weights, read_weights, with_preprocessing_of
+from trainer.checkpoint.weights import Weights, apply_weights, read_weights, with_preprocessing_of
 from trainer.config import Config, flattened, updated
 from trainer.data import Data, Request, open_splits, prepare_datasets, prepare_images
 from trainer.data.balance import class_weights
@@ -31,8 +34,10 @@ from trainer.errors import UserError
 from trainer.messages import log, some_of
 from trainer.models import build_model, input_defaults
 from trainer.models.adapt import freeze, head_parameters
+from trainer.models.registry import make_factories_importable
 from trainer.models.state import own_tensors, parameters_by_name
 from trainer.models.trial import Trial, check_logits, run_trial
+from trainer.models.units import find_units
 from trainer.objects import InputDefaults, UserObjects
 from trainer.optim import make_optimizer
 from trainer.optim.choice import default_rate
@@ -57,9 +62,16 @@ class Parts:
     criterion: Criterion | None
     record: RunRecord
 
-    def backend(self) -> Backend:
-        kind = ZeroBackend if self.layout.strategy.startswith("zero") else ReplicatedBackend
-        return kind(self.config, self.layout, self.world, self.plan, self.model, self.optimizer)
+    def backend(self, model_everywhere: bool = False) -> Backend:
+        """`model_everywhere` says whether any process but the first has a use for the trained model."""
+        kind: type[Backend] = ZeroBackend if self.layout.strategy.startswith("zero") else ReplicatedBackend
+        if self.layout.strategy == "fsdp":
+            from trainer.backend.fsdp import FsdpBackend  # it takes a second to load
+
+            kind = FsdpBackend
+        backend = kind(self.config, self.layout, self.world, self.plan, self.model, self.optimizer)
+        backend.gives_model_back = model_everywhere or self.world.is_main
+        return backend
 
     def announce(self, saving: bool = True) -> None:
         data, plan, layout, count = self.data, self.plan, self.layout, self.world.processes
@@ -84,7 +96,7 @@ def assemble(asked: Config, objects: UserObjects, world: World, earlier: RunReco
     if earlier:
         config = inherit(asked, earlier, world.processes)
     elif location := asked.model.weights:
-        weights = world.on_main(lambda: read_weights(location, asked.run.retry_seconds))
+        weights = _read_on_main(world, partial(read_weights, location, asked.run.retry_seconds))
         if objects.train_data is None:
             config = with_preprocessing_of(weights, asked)
 
@@ -101,11 +113,17 @@ def assemble(asked: Config, objects: UserObjects, world: World, earlier: RunReco
         objects.metrics,
         labelled=objects.train_data is None,
     )
-    with if_out_of_memory("Each process builds the whole model first. Use a smaller model or data.image_size."):
-        model, trial = _prepare_model(config, objects, data)
+    with if_out_of_memory("The first process builds the whole model. Use a smaller model or data.image_size."):
+        build = partial(_prepare_model, config, objects, data)
+        hollow = objects.model is None and config.backend.cuts_weights and world.processes > 1
+        if hollow and ":" in config.model.name:
+            make_factories_importable()
+        model, trial = built_on_main(world, build) if hollow else build()
         teacher = _prepare_teacher(config, world, data)
-    if weights:
-        apply_weights(model, weights, data.classes)
+    if weights:  # every backend starts from the first process's values
+        world.on_main(partial(apply_weights, model, weights, data.classes))
+    if config.backend.sync_batchnorm:
+        check_sync_batchnorm(model, world, plan)
     if config.model.freeze:
         freeze(model, config.model.freeze, trial.last_layer)
     layout = _choose_layout(asked, world, trial)
@@ -134,6 +152,18 @@ def assemble(asked: Config, objects: UserObjects, world: World, earlier: RunReco
     optimizer = make_optimizer(config, model, head)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     return Parts(config, world, data, plan, task, model, optimizer, parameters, layout, criterion, record)
+
+
+def _read_on_main(world: World, read: Callable[[], Weights]) -> Weights:
+    """The other processes get the description, without the tensors."""
+    own = []
+
+    def described() -> Weights:
+        own.append(read())
+        return replace(own[0], tensors={})
+
+    description = world.on_main(described)
+    return own[0] if own else description
 
 
 def _data_records(data: Data, teacher: Teacher | None) -> dict[str, DataRecord]:
@@ -193,7 +223,7 @@ def _prepare_model(config: Config, objects: UserObjects, data: Data) -> tuple[nn
         check_logits(trial.outputs, len(data.classes))
     if extra := [name for name in model.state_dict() if name.endswith("_extra_state")]:
         log.warning(f"Checkpoints hold parameters and buffers, and so leave out {some_of(extra)}.")
-    return model, trial
+    return model, replace(trial, units=find_units(model, inputs)) if config.backend.strategy == "fsdp" else trial
 
 
 def _check_model(model: nn.Module) -> None:
@@ -214,4 +244,4 @@ def _choose_layout(config: Config, world: World, trial: Trial) -> Layout:
     samples = config.train.batch_size if micro == "auto" else micro
     precision = choose_precision(config.backend.precision, world.device, trial, samples)
     wanted = config.backend.channels_last is True or channels_last_pays(world.device, precision)
-    return Layout(strategy, precision, trial.suits_channels_last and wanted)
+    return Layout(strategy, precision, trial.suits_channels_last and wanted, trial.units)

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,13 +11,15 @@ from typing import Annotated, Any, Literal
 import typer
 
 from trainer.api import fit_for_summary, on_every_process, with_data
+from trainer.backend.launch_settings import follow_launcher
 from trainer.backend.launcher import Placement, placement
 from trainer.config import Config, load_config
-from trainer.errors import Stopped, TrainerError, UserError
+from trainer.errors import RunError, Stopped, TrainerError, UserError
 from trainer.messages import printable
 from trainer.signals import ignore_stop_signals
 
 _SECONDS_FOR_THE_FIRST_PROCESS = 5
+_STRATEGIES = ("ddp", "zero1", "zero2", "zero3", "fsdp")
 
 app = typer.Typer(
     add_completion=False,
@@ -52,7 +55,7 @@ def train(layers: Layers = None) -> None:
     trainer train digits backend/zero3 backend.processes=2
     trainer train data.source=photos/ model.name=resnet18 train.epochs=30
     """
-    summary = fit_for_summary(load_config(layers or []))
+    summary = fit_for_summary(layers or [])
     if placement().rank == 0:
         print(json.dumps(summary))
 
@@ -77,7 +80,7 @@ def profile(
     as_json: AsJson = False,
 ) -> None:
     """Time a step's phases and the model's modules. No run is written."""
-    found = on_every_process(partial(_profile, warmup=warmup, steps=steps, trace=trace), load_config(layers or []))
+    found = on_every_process(partial(_profile, warmup=warmup, steps=steps, trace=trace), layers or [])
     from trainer.report.text import profile_as_text
 
     if placement().rank == 0:
@@ -88,6 +91,28 @@ def _profile(config: Config, warmup: int, steps: int, trace: Path | None) -> dic
     from trainer import profiling
 
     return profiling.profile(config, warmup, steps, trace)
+
+
+@app.command()
+def verify(
+    layers: Layers = None,
+    backends: Annotated[str, typer.Option(help="Those to compare with one process.")] = ",".join(_STRATEGIES),
+    steps: Annotated[int, typer.Option(min=2, help="Steps of each run.")] = 4,
+    as_json: AsJson = False,
+) -> None:
+    """Check that each backend gives the same run and resumes another's, and recommend one. No run is written."""
+    chosen = list(dict.fromkeys(name.strip() for name in backends.split(",")))
+    if unknown := [name for name in chosen if name not in _STRATEGIES]:
+        raise UserError(f"--backends has {unknown[0]!r}. Name some of {','.join(_STRATEGIES)}, with commas between.")
+    config = with_data(follow_launcher(layers or []))
+    from trainer.report.verdicts import verdicts_as_text
+    from trainer.verify.layouts import verify
+
+    found = verify(config, chosen, steps)
+    if placement().rank == 0:
+        print(json.dumps(found) if as_json else verdicts_as_text(found), flush=True)
+    if not found["passed"]:
+        raise RunError("Not every layout gave the same run.")
 
 
 @data_app.command()
@@ -120,16 +145,37 @@ def show(
     print(out)
 
 
+def _waits_to_report() -> bool:
+    with suppress(UserError):  # the placement itself may be what is wrong
+        return placement().local_rank > 0
+    return False
+
+
+def _without_launcher_flags(words: list[str]) -> list[str]:
+    """Those that scripts for the deepspeed launcher take. They may stand anywhere, even before the subcommand."""
+    kept, overrides, rest = [], [], list(words)
+    while rest:
+        name, equals, value = (word := rest.pop(0)).partition("=")
+        if name.startswith("--") and name.replace("_", "-") in ("--local-rank", "--deepspeed-config", "--deepspeed"):
+            takes_next = not equals and rest and (name != "--deepspeed" or rest[0].endswith("json"))
+            value = rest.pop(0) if takes_next else value
+            if name.endswith("config") and not value:
+                raise UserError(f"{name} needs the path of a JSON file after it.")
+            if value and not name.endswith("rank"):  # LOCAL_RANK is set as well
+                overrides.append(f"backend.deepspeed_config={value}")
+        else:
+            kept.append(word)
+    return kept + overrides
+
+
 def main() -> None:
-    # The deepspeed launcher puts this before the subcommand, and sets LOCAL_RANK as well.
-    arguments = [word for word in sys.argv[1:] if not word.startswith(("--local_rank=", "--local-rank="))]
     try:
-        app(arguments, prog_name="trainer")
+        app(_without_launcher_flags(sys.argv[1:]), prog_name="trainer")
     except Stopped:
         ignore_stop_signals()  # a launcher answers the first process's exit by signalling the rest
         raise
     except TrainerError as error:
-        if placement().local_rank:
+        if _waits_to_report():
             # Usually every process meets the same error. The first reports it, and the launcher then ends the rest.
             time.sleep(_SECONDS_FOR_THE_FIRST_PROCESS)
         print(f"error: {printable(str(error))}", file=sys.stderr)

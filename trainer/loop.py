@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from trainer.backend.base import Backend
@@ -24,6 +25,23 @@ class Saver(Protocol):
     def note_scores(self, progress: Progress, row: Mapping[str, Any]) -> None: ...
 
     def is_due(self, progress: Progress) -> bool: ...
+
+    def save(self, progress: Progress) -> None: ...
+
+
+@dataclass
+class NoSaving:
+    """For a run that leaves nothing behind."""
+
+    steps: int
+
+    def goes_on(self, progress: Progress) -> bool:
+        return progress.step < self.steps
+
+    def note_scores(self, progress: Progress, row: Mapping[str, Any]) -> None: ...
+
+    def is_due(self, progress: Progress) -> bool:
+        return False
 
     def save(self, progress: Progress) -> None: ...
 

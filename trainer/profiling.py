@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +20,7 @@ from trainer.backend.world import join
 from trainer.config import Config, updated
 from trainer.data import Batch, Feed, Request
 from trainer.errors import UserError
-from trainer.loop import train
+from trainer.loop import NoSaving, train
 from trainer.messages import first_line
 from trainer.meter import Progress
 from trainer.objects import UserObjects
@@ -49,7 +49,7 @@ def profile(config: Config, warmup: int, steps: int, trace: Path | None) -> dict
             timing(backend, watch),
             closing(_Observer(parts, watch, warmup, steps, trace if world.is_main else None)) as observer,
         ):
-            train(parts.config, backend, data, task, Progress(), observer, _NoSaving(total))
+            train(parts.config, backend, data, task, Progress(), observer, NoSaving(total))
     return observer.results()
 
 
@@ -59,21 +59,6 @@ def _check_writable(path: Path) -> None:
         path.touch()
     except OSError as error:
         raise UserError(f"Cannot write {path}: {first_line(error)}. Give --trace another path.") from None
-
-
-@dataclass
-class _NoSaving:
-    steps: int
-
-    def goes_on(self, progress: Progress) -> bool:
-        return progress.step < self.steps
-
-    def note_scores(self, progress: Progress, row: Mapping[str, Any]) -> None: ...
-
-    def is_due(self, progress: Progress) -> bool:
-        return False
-
-    def save(self, progress: Progress) -> None: ...
 
 
 @dataclass

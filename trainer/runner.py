@@ -28,6 +28,7 @@ from trainer.evaluate import evaluate
 from trainer.loop import train
 from trainer.messages import log
 from trainer.meter import Progress
+from trainer.models.skeleton import is_hollow
 from trainer.models.state import state_tensors
 from trainer.objects import Result, UserObjects
 from trainer.report import Reporter
@@ -42,12 +43,13 @@ from trainer.storage.lock import locked
 _IF_THE_STATE_IS_TOO_LARGE = "If the model itself is too large, use backend/zero3 or backend/zero3-offload."
 
 
-def run(config: Config, objects: UserObjects, stop: StopRequest) -> Result:
+def run(config: Config, objects: UserObjects, stop: StopRequest, model_everywhere: bool) -> Result:
+    """Without `model_everywhere`, only the first process's result is sure to have the trained model."""
     with explaining_lost_peers(), globals_restored(), switched(config.backend):
         world = join(config.backend)
         config = updated(config, {"run.dir": world.from_main(config.run.dir)})
         with ExitStack() as stack:
-            outcome = _Run(config, objects, world, stop, stack).carry_out()
+            outcome = _Run(config, objects, world, stop, stack, model_everywhere).carry_out()
         # A launcher ends the rest once one process exits, so none leaves before the first has closed the folder.
         world.from_main(None)
     if isinstance(outcome, Stopped):
@@ -58,9 +60,18 @@ def run(config: Config, objects: UserObjects, stop: StopRequest) -> Result:
 class _Run:
     """Only the first process touches the folder. The others learn what they need through `on_main`."""
 
-    def __init__(self, asked: Config, objects: UserObjects, world: World, stop: StopRequest, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        asked: Config,
+        objects: UserObjects,
+        world: World,
+        stop: StopRequest,
+        stack: ExitStack,
+        model_everywhere: bool,
+    ) -> None:
         assert asked.run.dir is not None
         self.asked, self.objects, self.world, self.stop, self.stack = asked, objects, world, stop, stack
+        self.model_everywhere = model_everywhere
         self.store = open_store(asked.run.dir, asked.run.retry_seconds)
         self.folder = RunFolder(self.store)
         self.check_lock: Callable[[], None] = lambda: None
@@ -108,7 +119,7 @@ class _Run:
         if resumed:
             log.info(f"Resuming from step {progress.step}.")
             load_weights(parts.model, self.store, resumed, self.world)
-        with if_out_of_memory(_IF_THE_STATE_IS_TOO_LARGE), parts.backend() as backend:
+        with if_out_of_memory(_IF_THE_STATE_IS_TOO_LARGE), parts.backend(self.model_everywhere) as backend:
             if resumed:
                 load_training_state(backend, self.store, resumed)
             self.world.on_main(lambda: self._begin_reporting(backend, record, progress.step, parts.data.left_out))
@@ -158,9 +169,13 @@ class _Run:
             f"The run in {self.store.location} is finished, so nothing is done. "
             "To go on, ask for more epochs or steps. To train again, set run.dir to another folder."
         )
-        weights = self.world.on_main(lambda: read_weights(self.store.location, self.asked.run.retry_seconds))
-        for name, tensor in state_tensors(parts.model).items():
-            tensor.detach().copy_(weights.tensors[name])
+        read = partial(read_weights, self.store.location, self.asked.run.retry_seconds)
+        if self.model_everywhere or self.world.is_main:
+            weights = self.world.on_main(read) if self.model_everywhere else read()
+            for name, tensor in state_tensors(parts.model).items():
+                if is_hollow(tensor):
+                    tensor.data = weights.tensors[name]
+                tensor.detach().copy_(weights.tensors[name])
         return self._result(parts, summary)
 
     def _result(self, parts: Parts, summary: dict[str, Any]) -> Result:

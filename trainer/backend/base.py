@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from trainer.backend.average import WeightAverage
 from trainer.backend.buffers import StepBuffers
 from trainer.backend.loss_scale import LossScale
+from trainer.backend.sync_norm import synchronised
 from trainer.backend.transfer import Fragment, Share
 from trainer.backend.world import World
 from trainer.config import Config
@@ -25,6 +26,8 @@ from trainer.models.state import parameters_by_name
 from trainer.optim.state import restore
 from trainer.plan import Plan, Slot
 
+_ALREADY_IN_THE_CONFIG = ("ACCELERATE_USE_", "ACCELERATE_DEEPSPEED_", "ACCELERATE_GRADIENT_", "ACCELERATE_CONFIG_DS_")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -33,6 +36,7 @@ class Layout:
     strategy: str
     precision: str
     channels_last: bool
+    units: tuple[str, ...] = ()  # the modules that FSDP gathers apart
 
 
 class Backend(ABC):
@@ -41,6 +45,7 @@ class Backend(ABC):
     accelerator: Accelerator
     wrapped: nn.Module
     average: WeightAverage | None = None
+    gives_model_back = True  # without it, a model that was cut up is left hollow
 
     def __init__(
         self,
@@ -62,6 +67,8 @@ class Backend(ABC):
         with self._cleanup:
             self._cleanup.enter_context(_own_accelerate_state(self._environment()))
             self._cleanup.callback(self._modes.restore)
+            if self.config.backend.sync_batchnorm:
+                self._cleanup.enter_context(synchronised(self.model))
             self._prepare()
             self.load_loss_scale(LossScale())
             self.buffers = StepBuffers(self.model, self.world, self.plan)
@@ -152,6 +159,14 @@ class Backend(ABC):
     @abstractmethod
     def _set_own_loss_scale(self, scale: LossScale) -> None: ...
 
+    def _start_momentum_at_zero(self) -> None:
+        """The same update, but fused SGD cannot mix new and old buffers, and a skipped first step leaves them unset."""
+        settings = self.optimizer.defaults
+        if isinstance(self.optimizer, torch.optim.SGD) and settings["momentum"] and settings["fused"]:
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
     def _restore(self, updated: Tensor, key: str, value: Tensor) -> None:
         restore(self.optimizer.state[updated], key, value, updated, bool(self.optimizer.defaults.get("fused")))
 
@@ -166,15 +181,19 @@ class Backend(ABC):
 
     def _environment(self) -> dict[str, str | None]:
         """Accelerate decides by these variables before it looks at its arguments."""
-        place = {"RANK": self.world.rank, "WORLD_SIZE": self.world.processes, "LOCAL_RANK": self.world.local_rank}
-        return {key: None if self.layout.strategy == "single" else str(value) for key, value in place.items()} | {
-            "ACCELERATE_USE_CPU": None,
+        world = self.world
+        # Both libraries take the local rank for the GPU's number.
+        local_rank = world.local_rank if world.device.index is None else world.device.index
+        place = {"RANK": world.rank, "WORLD_SIZE": world.processes, "LOCAL_RANK": local_rank}
+        return {
+            **{key: None if self.layout.strategy == "single" else str(value) for key, value in place.items()},
+            **dict.fromkeys(key for key in os.environ if key.startswith(_ALREADY_IN_THE_CONFIG)),
             "ACCELERATE_USE_DEEPSPEED": None,
-            "ACCELERATE_CONFIG_DS_FIELDS": None,
-            "ACCELERATE_TORCH_DEVICE": str(self.world.device),
+            "ACCELERATE_TORCH_DEVICE": str(world.device),
             "OMP_NUM_THREADS": str(torch.get_num_threads()),
             "LOCAL_WORLD_SIZE": os.environ.get("LOCAL_WORLD_SIZE"),
             "MASTER_PORT": os.environ.get("MASTER_PORT"),
+            "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),  # never called: the processes have met
         }
 
     def _start_accelerator(self, expected: str, **settings: Any) -> None:

@@ -106,7 +106,7 @@ def _backends(device: torch.device, try_deepspeed: bool) -> dict[str, str]:
             load_deepspeed(device)
         except Exception as error:  # its import probes compilers and drivers
             zero = f"no: DeepSpeed does not load: {first_line(error)}"
-    return {"single": _WORKS, "ddp": ddp, "zero1": zero, "zero2": zero, "zero3": zero}
+    return {"single": _WORKS, "ddp": ddp, "zero1": zero, "zero2": zero, "zero3": zero, "fsdp": ddp}
 
 
 def _precisions(device: torch.device) -> dict[str, str]:

@@ -1,5 +1,9 @@
 """Which precision and memory format pay here. The choices never depend on the layout."""
 
+import resource
+from contextlib import suppress
+from pathlib import Path
+
 import torch
 
 from trainer.errors import UserError
@@ -33,6 +37,15 @@ def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cpu":
         return torch.cpu._is_avx512_bf16_supported()
     return device.type == "cuda" and runs_bf16(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: of tensors on a GPU, and otherwise of the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    with suppress(OSError):  # on Linux, getrusage would count the parent's peak too
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def channels_last_pays(device: torch.device, precision: str) -> bool:

@@ -43,6 +43,19 @@ def on_each_node(world: World, work: Callable[[], T]) -> T:
     return box[0]
 
 
+def patiently_on_main(world: World, work: Callable[[], T]) -> T | None:
+    """For work that may outlast the timeout. Its result stays with the first process, and its error reaches all."""
+    result, failure = None, None
+    with _keeping_in_touch(world):
+        try:
+            result = work() if world.is_main else None
+        except TrainerError as error:
+            failure = error
+    if failure := world.from_main(failure):
+        raise failure
+    return result
+
+
 def _on_node(error: TrainerError, where: str) -> TrainerError:
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ == TrainerError.__module__)
     return kind(f"{where}: {error}")

@@ -47,13 +47,6 @@ class ReplicatedBackend(Backend):
             if parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=memory_format)
 
-    def _start_momentum_at_zero(self) -> None:
-        """The same update, but fused SGD cannot mix new and old buffers, and a skipped first step leaves them unset."""
-        settings = self.optimizer.defaults
-        if isinstance(self.optimizer, torch.optim.SGD) and settings["momentum"] and settings["fused"]:
-            for parameter in self._trained:
-                self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
     def _gradient_traffic(self, slot: Slot) -> AbstractContextManager[None]:
         return nullcontext() if slot.last else self.accelerator.no_sync(self.wrapped)
 

@@ -13,18 +13,19 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import cloudpickle
 
-from trainer.backend.launcher import RENDEZVOUS_VARIABLE
+from trainer.backend.launcher import RENDEZVOUS_VARIABLE, Placement
 from trainer.errors import PeerLostError, RunError, Stopped, TrainerError, UserError
 from trainer.resources import usable_cores
 from trainer.signals import handling
 
 T = TypeVar("T")
+_Children: TypeAlias = dict[int, subprocess.Popen[bytes]]  # by rank
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5
 _CHILD = "import sys; sys.path[:] = sys.argv[2:]; from trainer.backend.spawn import serve; serve(sys.argv[1])"
@@ -32,37 +33,40 @@ _CHILD = "import sys; sys.path[:] = sys.argv[2:]; from trainer.backend.spawn imp
 
 def spawn(work: Callable[[], T], processes: int) -> T:
     """Runs `work` on each of the processes, and gives the first one's result or the first failure."""
+    with tempfile.TemporaryDirectory(prefix="trainer-") as name:
+        environments = {rank: _environment(rank, processes, Path(name)) for rank in range(processes)}
+        return run_children(work, environments, Path(name), lambda own: [own])
+
+
+def run_children(
+    work: Callable[[], Any], environments: Mapping[int, Mapping[str, str]], folder: Path, from_all: Callable[[Any], Any]
+) -> Any:
+    """A process for each rank of `environments`. `from_all` gathers a value from those that start the other ranks."""
     try:
-        payload = cloudpickle.dumps(work)
+        (folder / "work").write_bytes(cloudpickle.dumps(work))
     except (pickle.PicklingError, TypeError) as error:
         raise UserError(
             f"The objects cannot be sent to other processes: {error}. Start the script with torchrun instead."
         ) from None
-    with tempfile.TemporaryDirectory(prefix="trainer-") as name:
-        folder = Path(name)
-        (folder / "work").write_bytes(payload)
-        del payload
-        children: list[subprocess.Popen[bytes]] = []
+    children: _Children = {}
 
-        def pass_on(number: int, _frame: object) -> None:
-            for child in children:
-                child.send_signal(number)
+    def pass_on(number: int, _frame: object) -> None:
+        for child in children.values():
+            child.send_signal(number)
 
-        try:
-            for rank in range(processes):
-                command = [sys.executable, "-c", _CHILD, name, *sys.path]
-                children.append(
-                    subprocess.Popen(command, env=_environment(rank, processes, folder), stdin=subprocess.PIPE)
-                )
-            with handling(pass_on):
-                _wait(children, folder)
-        finally:
-            for child in children:
-                child.kill()
-                child.wait()
-                assert child.stdin
-                child.stdin.close()
-        return pickle.loads((folder / "result").read_bytes())
+    try:
+        for rank, environment in environments.items():
+            command = [sys.executable, "-c", _CHILD, str(folder), *sys.path]
+            children[rank] = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE)
+        with handling(pass_on):
+            _wait(children, folder, from_all)
+    finally:
+        for child in children.values():
+            child.kill()
+            child.wait()
+            assert child.stdin
+            child.stdin.close()
+    return pickle.loads((folder / "result").read_bytes()) if 0 in children else None
 
 
 def _environment(rank: int, processes: int, folder: Path) -> dict[str, str]:
@@ -70,36 +74,35 @@ def _environment(rank: int, processes: int, folder: Path) -> dict[str, str]:
     # All the peers are on this machine, so nothing needs to listen on the network.
     if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
         defaults["GLOO_SOCKET_IFNAME"] = loopback
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
     return {
         **defaults,
         **os.environ,
-        **{key: str(value) for key, value in place.items()},
+        **Placement(rank, processes, rank, processes).variables(),
         RENDEZVOUS_VARIABLE: (folder / "rendezvous").as_uri(),
     }
 
 
-def _wait(children: list[subprocess.Popen[bytes]], folder: Path) -> None:
-    deadline = None
+def _wait(children: _Children, folder: Path, from_all: Callable[[Any], Any]) -> None:
+    polls_left = _GRACE_SECONDS / _POLL_SECONDS  # and not a time, which would run out at another poll on each node
     while True:
-        running = [child.poll() for child in children].count(None)
-        failures = _failures(children, folder)
+        states = from_all((None in [child.poll() for child in children.values()], _failures(children, folder)))
+        running, failures = any(state[0] for state in states), [failure for state in states for failure in state[1]]
         # A broken connection can be reported before its cause, and processes that were stopped end by themselves.
         if causes := [failure for failure in failures if not isinstance(failure, PeerLostError | Stopped)]:
             raise causes[0]
         if failures:
-            deadline = deadline or time.monotonic() + _GRACE_SECONDS
-            if not running or time.monotonic() > deadline:
+            polls_left -= 1
+            if not running or polls_left < 0:
                 raise failures[0]
         elif not running:
             return
         time.sleep(_POLL_SECONDS)
 
 
-def _failures(children: list[subprocess.Popen[bytes]], folder: Path) -> list[BaseException]:
+def _failures(children: _Children, folder: Path) -> list[BaseException]:
     """Deaths without a word, then the reported failures in the order that they happened."""
     silent: list[BaseException] = []
-    for rank, child in enumerate(children):
+    for rank, child in children.items():
         if child.returncode and not (folder / f"failure-{rank}").exists():
             silent.append(RunError(f"Process {rank} {_ending(child.returncode)}"))
     reported = sorted((pickle.loads(path.read_bytes()) for path in folder.glob("failure-*")), key=lambda item: item[0])

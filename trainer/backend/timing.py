@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -18,6 +18,8 @@ _DEEPSPEED_COLLECTIVES = (
     *("all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "reduce_scatter_tensor", "broadcast"),
     *("all_gather", "all_gather_coalesced", "all_gather_into_tensor", "barrier"),
 )
+# torch has renamed two of them.
+_FSDP_COLLECTIVES = ("all_gather_single", "all_gather_into_tensor", "reduce_scatter_single", "reduce_scatter_tensor")
 
 
 def settled_time(device: torch.device) -> float:
@@ -73,17 +75,17 @@ def timing(backend: Backend, watch: Stopwatch) -> Iterator[None]:
         places.append((backend.wrapped, "step", "optimizer"))
         if backend.world.processes > 1:
             places += [(comm.cdb, name, "communication") for name in _DEEPSPEED_COLLECTIVES]
+    elif backend.layout.strategy == "fsdp" and backend.world.processes > 1:
+        places += [(dist, name, "communication") for name in _FSDP_COLLECTIVES if hasattr(dist, name)]
     elif isinstance(backend.wrapped, DistributedDataParallel):
         average = watch.timed("communication", _average)
         backend.wrapped.register_comm_hook(None, lambda _state, bucket: average(bucket.buffer()))
-    for owner, name, phase in places:
-        function = getattr(owner, name)
-        setattr(owner, name, watch.timed(phase, _waiting(function) if phase == "communication" else function))
-    try:
+    with ExitStack() as stack:
+        for owner, name, phase in places:
+            function = getattr(owner, name)
+            stack.callback(*((setattr, owner, name, function) if name in vars(owner) else (delattr, owner, name)))
+            setattr(owner, name, watch.timed(phase, _waiting(function) if phase == "communication" else function))
         yield
-    finally:
-        for owner, name, _ in places:
-            delattr(owner, name)
 
 
 def _average(gradients: torch.Tensor) -> torch.futures.Future[torch.Tensor]:

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from trainer.backend.launcher import RENDEZVOUS_VARIABLE, Placement, placement
+from trainer.backend.launcher import Placement, has_a_gpu_of_its_own, placement
+from trainer.backend.meeting import meet
 from trainer.backend.quiet import STDOUT, silenced
 from trainer.config.schema import BackendConfig
 from trainer.errors import TrainerError, UserError
@@ -81,7 +82,7 @@ def join(config: BackendConfig) -> World:
     device = choose_device(config, place)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    cores = max(1, usable_cores() // place.local_processes)
+    cores = _share_of_cores(place)
     if place.processes > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(cores)
     timeout = timedelta(seconds=config.timeout_seconds)
@@ -90,6 +91,13 @@ def join(config: BackendConfig) -> World:
             _start_process_group(place, device, timeout)
         groups = _host_groups(dist.group.WORLD, timeout) if place.processes > 1 else (None, None)
     return World(place.rank, place.processes, place.local_rank, cores, device, *groups)
+
+
+def _share_of_cores(place: Placement) -> int:
+    """mpirun and srun may have bound each process to cores of its own."""
+    cores = usable_cores()
+    bound = place.launcher in ("mpirun", "srun") and cores * place.local_processes <= (os.cpu_count() or 1)
+    return cores if bound else max(1, cores // place.local_processes)
 
 
 def default_processes(config: BackendConfig) -> int:
@@ -106,6 +114,8 @@ def choose_device(config: BackendConfig, place: Placement) -> torch.device:
         raise UserError("MPS runs one process, without DDP or ZeRO. Set backend.device=cpu to use those.")
     if kind != "cuda":
         return torch.device(kind)
+    if has_a_gpu_of_its_own() and place.launcher == "srun":
+        return torch.device("cuda", 0)
     if (needed := max(place.local_processes, place.local_rank + 1)) > torch.cuda.device_count():
         raise UserError(
             f"{needed} processes on this machine need a GPU each, and {torch.cuda.device_count()} are visible. "
@@ -126,13 +136,7 @@ def _start_process_group(place: Placement, device: torch.device, timeout: timede
                 "Set RANK, LOCAL_RANK and WORLD_SIZE in each process, as torchrun does."
             )
         return
-    meeting: dict[str, Any] = {"init_method": os.environ.get(RENDEZVOUS_VARIABLE, "env://")}
-    if place.processes == 1:
-        meeting = {"store": dist.HashStore()}
-    elif meeting["init_method"] == "env://" and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        raise UserError(
-            "RANK and WORLD_SIZE are set, but MASTER_ADDR or MASTER_PORT is not. Set both, or use torchrun."
-        )
+    meeting = meet(place, timeout)
     transport = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(transport, rank=place.rank, world_size=place.processes, timeout=timeout, **meeting)
     atexit.register(_leave)

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
-from copy import copy
 from typing import Any
 
 from accelerate.utils import DeepSpeedPlugin, InitProcessGroupKwargs, convert_to_fp32
@@ -11,12 +10,14 @@ from torch.optim import Adagrad
 
 from trainer.backend.base import Backend
 from trainer.backend.loss_scale import LossScale
+from trainer.backend.plain import PlainModel
 from trainer.backend.quiet import STDOUT, silenced
 from trainer.backend.transfer import Fragment, Share
+from trainer.backend.usage import SameParametersCheck, UnusedParameters
 from trainer.backend.zero_partitions import flat_tensors, local_partitions, own_run
-from trainer.backend.zero_setup import deepspeed_settings, load_deepspeed
-from trainer.backend.zero_usage import SameParametersCheck, UnusedParameters
+from trainer.backend.zero_setup import deepspeed_settings, limit_waits, load_deepspeed, partition
 from trainer.errors import RunError, not_finite
+from trainer.models.skeleton import hollow_like
 from trainer.optim.state import encoded
 from trainer.optim.trial import try_optimizer
 from trainer.plan import Slot
@@ -43,8 +44,8 @@ class ZeroBackend(Backend):
         )
         self._home = parameters[0].device
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
-        self._plain = _Attributes(self.model)
-        for parameter in parameters:
+        self._plain = PlainModel(self.model)
+        for parameter in parameters if self.stage < 3 else ():
             parameter.data = parameter.data.contiguous()  # ZeRO flattens by view; the inputs alone are channels_last
         with redirect_stdout(sys.stderr), silenced(STDOUT):
             # `cpu=True` would turn this into DDP, and with no transport named it would stay one process.
@@ -55,6 +56,9 @@ class ZeroBackend(Backend):
                 deepspeed_plugin=_Plugin(hf_ds_config=settings, zero3_init_flag=False),
                 kwargs_handlers=[transport],
             )
+            limit_waits(self.config.backend.timeout_seconds)
+            if self.stage == 3:
+                partition(self.model, settings)
             self.wrapped, _ = self.accelerator.prepare(self.model, self.optimizer)
         self._zero = self.wrapped.optimizer
         if isinstance(self.optimizer, Adagrad):
@@ -64,7 +68,7 @@ class ZeroBackend(Backend):
         self._partitions = local_partitions(self._zero, self.parameters, self.stage, self.world.rank)
         self._unused = UnusedParameters(self.parameters, self.optimizer, self._partitions)
         self._scalar_keys = try_optimizer(self.config.optim).scalar_keys
-        self._same_parameters = SameParametersCheck(self.parameters, self.world)
+        self._same_parameters = SameParametersCheck(self.parameters, self.world, "ZeRO")
 
     def _take_adagrad_back(self) -> None:
         """It makes its state when it is built, so DeepSpeed builds another, which lacks the groups' settings."""
@@ -152,27 +156,11 @@ class ZeroBackend(Backend):
         for parameter, values in weights:
             parameter.grad = None
             parameter.data = values
-        self.model.to(self._home)
+        if self.gives_model_back:
+            self.model.to(self._home)
 
     def _whole(self, parameter: nn.Parameter) -> Tensor:
         from deepspeed.runtime.zero import GatheredParameters
 
         with GatheredParameters(parameter, enabled=self.stage == 3):
-            return parameter.detach().to(self._home, copy=True)
-
-
-class _Attributes:
-    """The attributes of a model's modules and parameters, to take off what DeepSpeed hangs on them."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._saved: list[tuple[Any, dict[str, Any]]] = [
-            (owner, {key: copy(value) if key.endswith("_hooks") else value for key, value in vars(owner).items()})
-            for owner in (*model.modules(), *model.parameters())
-        ]
-
-    def restore(self) -> None:
-        for owner, saved in self._saved:
-            attributes = vars(owner)
-            for key in attributes.keys() - saved.keys():
-                del attributes[key]
-            attributes.update({key: value for key, value in saved.items() if key.endswith(("_hooks", "_parameters"))})
+            return parameter.detach().to(self._home, copy=True) if self.gives_model_back else hollow_like(parameter)

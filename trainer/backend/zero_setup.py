@@ -6,9 +6,12 @@ import os
 import sys
 import warnings
 from contextlib import redirect_stdout
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
 
 from trainer.config import Config
 from trainer.errors import UserError
@@ -34,6 +37,26 @@ def load_deepspeed(device: torch.device) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def limit_waits(seconds: float) -> None:
+    """DeepSpeed makes a group of its own, which would wait half an hour for a lost node."""
+    from deepspeed.utils import groups
+
+    if groups._WORLD_GROUP is None:
+        groups._WORLD_GROUP = dist.new_group(timeout=timedelta(seconds=seconds))
+
+
+def partition(model: nn.Module, settings: dict[str, Any]) -> None:
+    """A parameter at a time, from the first process's values. The engine would first put them all on each device."""
+    from deepspeed.runtime.zero import Init
+
+    class FromHollow(Init):
+        def _zero_init_param(self, parameter: nn.Parameter) -> None:
+            parameter.data = parameter.data.contiguous()
+            super()._zero_init_param(parameter)
+
+    FromHollow(module=model, config_dict_or_path=settings, dtype=torch.float32)
+
+
 def deepspeed_settings(
     config: Config, stage: int, precision: str, micro_batch: int, turns: int, size: int
 ) -> dict[str, Any]:
@@ -43,6 +66,7 @@ def deepspeed_settings(
     if stage == 3:
         zero |= {f"stage3_{key}": bucket for key in ("prefetch_bucket_size", "max_reuse_distance")}
         zero["stage3_max_live_parameters"] = 2 * bucket
+    zero.update(config.backend.zero_options.items())
     offload = {"device": "cpu", "pin_memory": True}
     if config.backend.offload_optimizer:
         zero["offload_optimizer"] = offload

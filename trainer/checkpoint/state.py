@@ -13,6 +13,7 @@ from trainer.backend.transfer import Fragment, Fragments, whole_tensors
 from trainer.backend.world import World
 from trainer.checkpoint.format import EMA, EMA_PROCESSES, GROUPS, MODEL, OPTIMIZER, PROCESSES, Manifest
 from trainer.checkpoint.shelf import folder_of, read_checked
+from trainer.models.skeleton import is_hollow
 from trainer.models.state import own_tensors
 from trainer.optim.state import group_state, restore
 from trainer.storage import Store
@@ -40,10 +41,11 @@ def copy_state(backend: Backend) -> Fragments:
 
 @torch.no_grad()
 def load_weights(model: nn.Module, store: Store, manifest: Manifest, world: World) -> None:
-    """Before the backend has the model: ZeRO then cuts its partitions from these values."""
+    """Before the backend has the model: ZeRO and FSDP then cut their partitions from these values."""
     targets = own_tensors(model)
     for name, value in _tensors(store, manifest, MODEL, world):
-        targets[name].copy_(value)
+        if not is_hollow(targets[name]):
+            targets[name].copy_(value)
 
 
 @torch.no_grad()

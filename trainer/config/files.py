@@ -39,21 +39,27 @@ def find_config(name: str | Path) -> Path:
     )
 
 
-def read_config(path: Path) -> dict[Any, Any]:
+def read_small_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             if len(raw := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
                 raise UserError(f"{path} has more than {_MOST_BYTES >> 20} MB, and so is not a config. Check the path.")
-        text = decode_text(raw, path)
-        _refuse_pasting_faults(text, path)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    text = decode_text(raw, path)
+    _refuse_pasting_faults(text, path)
+    return text
+
+
+def read_config(path: Path) -> dict[Any, Any]:
+    try:
+        text = read_small_text(path)
         check_size(text, str(path))
         if (root := yaml.compose(text, yaml.SafeLoader)) is None:
             log.warning(f"{path} is empty, and sets nothing.")
         elif not isinstance(root, yaml.MappingNode):
             raise UserError(f"{path} must hold `key: value` lines, with a space after each colon.")
         return OmegaConf.to_container(OmegaConf.create(text), resolve=False)  # type: ignore[return-value]
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line} is not valid YAML: {error.problem}.{_yaml_hint(error)}") from None

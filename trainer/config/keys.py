@@ -21,7 +21,7 @@ def _is_section(annotation: Any) -> bool:
 
 SECTIONS: dict[str, type[Section]] = {key: kind for key, kind in _walk(Config, "") if _is_section(kind)}
 LEAVES: dict[str, Any] = {key: kind for key, kind in _walk(Config, "") if not _is_section(kind)}
-_FREE_FORM = ("model.args", "optim.args", "distill.args")
+_FREE_FORM = ("model.args", "optim.args", "distill.args", "backend.zero_options")
 _LAYOUT_KEYS = (
     "data.workers",
     "data.resident_mb",
@@ -44,7 +44,7 @@ def is_free_form(key: str) -> bool:
 def is_layout(key: str) -> bool:
     """Whether the key says how or where a run is carried out, and not what it computes."""
     sections = ("run.", "backend.", "checkpoint.", "eval.", "log.")
-    return key.startswith(sections) or key in _LAYOUT_KEYS
+    return (key.startswith(sections) and key != "backend.sync_batchnorm") or key in _LAYOUT_KEYS
 
 
 def nearest_key(wrong: str) -> str:
@@ -62,6 +62,6 @@ def nearest_key(wrong: str) -> str:
     return max([*LEAVES, *SECTIONS], key=score)
 
 
-def did_you_mean(wrong: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(wrong, list(known), n=1)
+def did_you_mean(wrong: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    close = difflib.get_close_matches(wrong, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]}?" if close else ""

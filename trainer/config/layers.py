@@ -23,6 +23,7 @@ Layer: TypeAlias = Config | Mapping[str, Any] | str | Path
 ConfigLike: TypeAlias = Layer | Sequence["ConfigLike"]
 
 ENV_PREFIX = "TRAINER__"
+FROM_AN_OBJECT = "the Config"
 
 
 @dataclass(frozen=True)
@@ -36,20 +37,25 @@ Settings: TypeAlias = dict[str, Setting]
 
 def load_config(*layers: ConfigLike) -> Config:
     """Merges the layers: files, mappings and Configs in order, then TRAINER__* variables, then key=value strings."""
+    return validate(gather(*layers))
+
+
+def gather(*layers: ConfigLike) -> Settings:
+    """Each key that the layers give, with the one that gave it last."""
     flat = list(_in_order(layers))
     merged: Settings = {}
     for layer in flat:
         if not _is_override(layer):
-            _merge(merged, _read_layer(layer))
+            merge(merged, _read_layer(layer))
     for name, text in sorted(os.environ.items()):
         if name.startswith(ENV_PREFIX):
             key = name.removeprefix(ENV_PREFIX).lower().replace("__", ".")
-            _merge(merged, _read_override(key, text, f"the variable {name}"))
+            merge(merged, _read_override(key, text, f"the variable {name}"))
     for layer in flat:
         if _is_override(layer):
             key, _, text = str(layer).partition("=")
-            _merge(merged, _read_override(key.strip(), text, "the command line"))
-    return _validate(merged)
+            merge(merged, _read_override(key.strip(), text, "the command line"))
+    return merged
 
 
 def updated(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -95,7 +101,7 @@ def _is_override(layer: Any) -> bool:
 
 def _read_layer(layer: Any) -> Settings:
     if isinstance(layer, Config):
-        return dict(_flatten("", _literal(layer.model_dump()), "the Config"))
+        return dict(_flatten("", _literal(layer.model_dump()), FROM_AN_OBJECT))
     if isinstance(layer, Mapping):
         return dict(_flatten("", layer, "the config mapping"))
     if not isinstance(layer, str | Path):
@@ -147,7 +153,7 @@ def _unknown(key: str, origin: str) -> UserError:
     return UserError(f"Unknown key {key} in {origin}. Did you mean {nearest_key(key)}?")
 
 
-def _merge(merged: Settings, layer: Settings) -> None:
+def merge(merged: Settings, layer: Settings) -> None:
     for outdated in _outdated(merged, layer):
         for key in [key for key in merged if key == outdated or key.startswith(outdated + ".")]:
             del merged[key]
@@ -185,7 +191,7 @@ def _put(tree: dict[str, Any], key: str, value: Any) -> None:
     tree[name] = value
 
 
-def _validate(merged: Settings) -> Config:
+def validate(merged: Settings) -> Config:
     tree: dict[str, Any] = {}
     for key, setting in merged.items():
         _put(tree, key, setting.value)

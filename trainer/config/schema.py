@@ -197,6 +197,8 @@ class ScheduleConfig(Section):
     name: Literal["constant", "linear", "cosine", "step", "multistep"] = "cosine"
     warmup_epochs: NonNegative | None = None
     warmup_steps: Natural | None = None
+    deepspeed_warmup: Literal["log", "linear"] | None = None
+    warmup_lr: NonNegative | None = None
     final_lr: NonNegative | None = None
     end_step: Count | None = None
     by_epoch: bool | None = None
@@ -265,6 +267,24 @@ class EvalConfig(Section):
     batch_size: Auto | Count = "auto"
 
 
+# The keys of DeepSpeed's zero_optimization section that change speed and memory alone.
+ZeroOption = Literal[
+    "allgather_bucket_size",
+    "allgather_partitions",
+    "contiguous_gradients",
+    "overlap_comm",
+    "reduce_bucket_size",
+    "reduce_scatter",
+    "round_robin_gradients",
+    "stage3_max_live_parameters",
+    "stage3_max_reuse_distance",
+    "stage3_model_persistence_threshold",
+    "stage3_param_persistence_threshold",
+    "stage3_prefetch_bucket_size",
+    "sub_group_size",
+]
+
+
 class BackendConfig(Section):
     selector = "strategy"
     variants = {
@@ -272,18 +292,27 @@ class BackendConfig(Section):
         "zero1": {"offload_optimizer": False},
         "zero2": {"offload_optimizer": False},
         "zero3": {"offload_optimizer": False, "offload_params": False},
+        "fsdp": {"keep_gathered": False},
     }
 
-    strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3"] = "auto"
+    strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp"] = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     processes: Auto | Count = "auto"
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     offload_optimizer: bool = False
     offload_params: bool = False
+    keep_gathered: bool = False
+    deepspeed_config: Text | None = None
+    zero_options: dict[ZeroOption, bool | Natural] = {}
+    sync_batchnorm: bool = False
     channels_last: Auto | bool = "auto"
     timeout_seconds: Positive = 1800
     detect_anomaly: bool = False
     deterministic: bool = False
+
+    @property
+    def cuts_weights(self) -> bool:
+        return self.strategy in ("zero3", "fsdp")
 
     @model_validator(mode="after")
     def _anomalies_are_not_routine(self) -> Self:

@@ -17,6 +17,7 @@ from trainer.config.schema import DataConfig
 from trainer.data.balance import make_order
 from trainer.data.feed import Batch, Data, default_workers, fetched, to_device
 from trainer.data.order import Request
+from trainer.data.shared_memory import in_private_memory
 from trainer.errors import UserError
 from trainer.seeding import Stream, derive, seed_globals
 
@@ -41,7 +42,8 @@ class _Reader:
             batch = self.dataset[torch.from_numpy(request.indices)]
         else:
             samples = [self._sample(request.epoch, key) for key in request.keys.tolist()]
-            batch = (self.collate or default_collate)(samples)
+            with in_private_memory():
+                batch = (self.collate or default_collate)(samples)
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise UserError(
                 "A sample must be a pair, (inputs, target). Put several inputs into a tuple or a dict, "

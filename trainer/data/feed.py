@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from trainer.data.order import Order, Request
+from trainer.data.shared_memory import packed, unpacked
 from trainer.errors import TrainerError
 from trainer.resources import usable_cores
 from trainer.signals import ignore_stop_signals
@@ -75,7 +76,7 @@ class _Fetcher(Dataset):
 
     def __getitem__(self, request: Any) -> Any:
         try:
-            return self.fetch(request)
+            return packed(self.fetch(request))
         except TrainerError as error:
             return error  # raised in a worker, it would come back with a traceback in its message
 
@@ -113,7 +114,7 @@ def fetched(
         for item in items:
             if isinstance(item, TrainerError):
                 raise item
-            yield item
+            yield unpacked(item)
     finally:
         items._shutdown_workers()
 

@@ -110,11 +110,15 @@ def _from_library(library: ModuleType, config: ModelConfig, facts: dict[str, Any
         raise UserError(f"Cannot build {config.name}: {error}. Check model.args and data.image_size.") from None
 
 
-def _import_factory(name: str) -> Callable[..., Any]:
-    module_name, _, attribute = name.partition(":")
-    # `python -m trainer` sees the working folder and the `trainer` script does not; they must behave alike.
+def make_factories_importable() -> None:
+    """`python -m trainer` sees the working folder and the `trainer` script does not; they must behave alike."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
+
+
+def _import_factory(name: str) -> Callable[..., Any]:
+    module_name, _, attribute = name.partition(":")
+    make_factories_importable()
     if not all(part.isidentifier() for part in module_name.split(".")) or module_name.endswith(".py"):
         raise UserError(f"model.name={name}: name a module, not a file. For make() in my/nets.py, write my.nets:make.")
     try:

@@ -23,6 +23,7 @@ class Trial:
     activations: int
     suits_channels_last: bool
     last_layer: nn.Module | None  # of those that were called
+    units: tuple[str, ...] = ()  # for FSDP
 
 
 def run_trial(model: nn.Module, inputs: Any, samples: int, channels_last: bool | str, keys: str | None = None) -> Trial:

@@ -17,7 +17,7 @@ from trainer.optim.trial import try_optimizer
 def make_optimizer(config: Config, model: nn.Module, head: set[nn.Parameter]) -> torch.optim.Optimizer:
     """Each group's `lr_scale` is its share of the scheduled rate. `head` matters only with a backbone rate."""
     settings = config.optim
-    if not try_optimizer(settings).elementwise and config.backend.strategy.startswith("zero"):
+    if not try_optimizer(settings).elementwise and config.backend.strategy not in ("auto", "ddp"):
         raise UserError(
             f"{settings.name} needs whole tensors, and {config.backend.strategy} hands the optimizer flat pieces of "
             "them. Use backend.strategy=ddp, or an optimizer that updates each value by itself, such as adamw or lion."

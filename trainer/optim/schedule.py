@@ -14,8 +14,14 @@ def learning_rate(config: Config, plan: Plan, step: int) -> float:
     scale = plan.batch_size / (config.optim.lr_batch_size or plan.batch_size)
     if schedule.gamma is not None:
         peak *= schedule.gamma ** bisect_right(plan.decay_steps, step)
+    if schedule.deepspeed_warmup:
+        # Its engine moves the schedule on after an update, and so is a step behind. Its cosine makes up for that.
+        step = max(0, step - 1) if step <= plan.warmup_steps or schedule.name != "cosine" else step
     if step < plan.warmup_steps:
-        return scale * peak * (step + 1) / plan.warmup_steps
+        if schedule.warmup_lr is None and not schedule.deepspeed_warmup:
+            return scale * peak * (step + 1) / plan.warmup_steps
+        start = schedule.warmup_lr or 0.0
+        return scale * (start + (peak - start) * _warmed(step, plan.warmup_steps, schedule.deepspeed_warmup))
     if schedule.final_lr is None:
         return scale * peak
     if schedule.by_epoch:
@@ -24,3 +30,9 @@ def learning_rate(config: Config, plan: Plan, step: int) -> float:
     progress = min(1.0, (step - plan.warmup_steps) / span) if span > 0 else 1.0
     remaining = 1 - progress if schedule.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return scale * (schedule.final_lr + (peak - schedule.final_lr) * remaining)
+
+
+def _warmed(step: int, steps: int, shape: str | None) -> float:
+    if shape == "log":
+        return math.log(step + 1) / math.log(max(2, steps))
+    return (step if shape else step + 1) / steps

@@ -1,4 +1,4 @@
-"""Parameters that the forward pass does not use, under ZeRO."""
+"""Parameters that the forward pass does not use, where the state is cut among the processes."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -49,12 +49,16 @@ class UnusedParameters:
 
 
 class SameParametersCheck:
-    """ZeRO averages gradients in the order they arrive, so processes that used different ones would mix them up."""
+    """ZeRO and FSDP pack the gradients that there are, so processes that used different ones would mix them up."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], world: World) -> None:
-        self._names = {id(parameter): name for name, parameter in parameters.items()}
-        self._world = world
+    def __init__(self, parameters: Mapping[str, nn.Parameter], world: World, backend: str) -> None:
+        self._names: dict[Tensor, str] = {}
+        self._world, self._backend = world, backend
         self._expected: set[str] | None = None
+        self.learn(parameters)
+
+    def learn(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        self._names |= {parameter: name for name, parameter in parameters.items()}
 
     def check(self, loss: Tensor) -> None:
         used = self._reached_from(loss)
@@ -63,7 +67,7 @@ class SameParametersCheck:
         if used != self._expected:
             raise UserError(
                 f"The model uses {some_of(sorted(used ^ self._expected))} for some micro-batches only, "
-                "and ZeRO needs the same parameters for each. Use backend.strategy=ddp."
+                f"and {self._backend} needs the same parameters for each. Use backend.strategy=ddp."
             )
 
     def _reached_from(self, loss: Tensor) -> set[str]:
@@ -72,5 +76,5 @@ class SameParametersCheck:
             if (node := waiting.pop()) is not None and node not in seen:
                 seen.add(node)
                 waiting += [earlier for earlier, _ in node.next_functions]
-        leaves = (id(node.variable) for node in seen if hasattr(node, "variable"))
+        leaves = (node.variable for node in seen if hasattr(node, "variable"))
         return {self._names[leaf] for leaf in leaves if leaf in self._names}

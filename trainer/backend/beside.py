@@ -1,0 +1,38 @@
+"""New processes under a launcher: each of its own starts one in its place, and they form a group of their own."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from trainer.backend.launcher import RENDEZVOUS_VARIABLE, placement
+from trainer.backend.meeting import address
+from trainer.backend.nodes import patiently_on_main
+from trainer.backend.spawn import run_children, spawn
+from trainer.backend.world import World
+
+T = TypeVar("T")
+
+
+def spawn_on_main(work: Callable[[], T], world: World) -> T:
+    return world.from_main(patiently_on_main(world, lambda: spawn(work, 1)))  # type: ignore[return-value]
+
+
+def spawn_beside(work: Callable[[], T], world: World) -> T:
+    """Gives every process the result of the first one's, or the first failure of any."""
+    place = placement()
+    with tempfile.TemporaryDirectory(prefix="trainer-") as name:
+        if all(world.from_all(place.on_one_node)):
+            meeting = {RENDEZVOUS_VARIABLE: world.from_main(Path(name, "rendezvous").as_uri())}
+        else:
+            meeting = {"MASTER_ADDR": address(place)[0], "MASTER_PORT": str(world.on_main(_free_port))}
+        environment = os.environ | place.variables() | meeting | {"TORCHELASTIC_USE_AGENT_STORE": "False"}
+        return world.from_main(run_children(work, {world.rank: environment}, Path(name), world.from_all))
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return probe.getsockname()[1]

@@ -1,0 +1,28 @@
+"""Building a model that will be cut up, without a whole copy in each process."""
+
+import pickle
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import nn
+
+from trainer.backend.nodes import patiently_on_main
+from trainer.backend.world import World
+from trainer.messages import first_line, log
+from trainer.models.skeleton import pickled_hollow
+
+T = TypeVar("T")
+# Below this, a copy costs little, and the model's code may as well run everywhere.
+_LEAST_BYTES = 32 << 20
+
+
+def built_on_main(world: World, build: Callable[[], tuple[nn.Module, T]]) -> tuple[nn.Module, T]:
+    """The first process builds the model. The others get it hollow, with what else `build` gives."""
+    built, skeleton = patiently_on_main(world, build), None
+    if built and sum(parameter.nbytes for parameter in built[0].parameters()) >= _LEAST_BYTES:
+        try:
+            skeleton = pickled_hollow(built)
+        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            log.warning(f"Each process builds the whole model, because it cannot be pickled: {first_line(error)}.")
+    skeleton = world.from_main(skeleton)
+    return built or (pickle.loads(skeleton) if skeleton else build())

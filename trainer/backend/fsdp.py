@@ -1,0 +1,194 @@
+"""PyTorch's FSDP2.
+
+The model gets FSDP's own parameters. The optimizer keeps those that it was built with, which now view this
+process's rows of them. So it steps on plain tensors, and needs no support for distributed ones.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import convert_to_fp32
+from torch import Tensor, nn
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
+
+from trainer.backend.base import Backend
+from trainer.backend.loss_scale import LossScale
+from trainer.backend.plain import PlainModel
+from trainer.backend.transfer import Fragment, Share
+from trainer.backend.usage import SameParametersCheck
+from trainer.models.skeleton import hollow_like
+from trainer.models.state import parameters_by_name
+from trainer.optim.state import encoded
+from trainer.optim.trial import try_optimizer
+from trainer.plan import Slot
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class FsdpBackend(Backend):
+    def _prepare(self) -> None:
+        # Accelerate's own FSDP plugin falls back to DDP on a CPU, and casts BatchNorm's weights in mixed precision.
+        on_cpu = self.world.device.type == "cpu"
+        self._start_accelerator(expected="MULTI_CPU" if on_cpu else "MULTI_GPU", cpu=on_cpu, mixed_precision="no")
+        self.wrapped, self._plain = self.model, PlainModel(self.model)
+        self._home = next(self.model.parameters()).device
+        self._shapes = {parameter: tuple(parameter.shape) for parameter in self.parameters.values()}
+        self._same_parameters = SameParametersCheck(self.parameters, self.world, "FSDP")
+        self._units: list[Any] = [self.model.get_submodule(path) for path in self.layout.units]
+        self._sharded: dict[nn.Parameter, Any] = {}  # FSDP's parameter for each of the optimizer's
+        self._shard()
+        self._scalar_keys = try_optimizer(self.config.optim).scalar_keys
+        self._trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        for parameter in self._trained:
+            state = self.optimizer.state.get(parameter, {})  # Adagrad makes it when it is built
+            state |= {k: self._rows(parameter, v).clone() for k, v in state.items() if k not in self._scalar_keys}
+        self._start_momentum_at_zero()
+
+    def _shard(self) -> None:
+        """A unit at a time, from the first process's values."""
+        device = self.world.device
+        mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+        scalars = {parameter for parameter, shape in self._shapes.items() if not shape}  # FSDP cannot cut these
+        for unit in self._units:
+            own = {name: p for name, p in unit.named_parameters() if not isinstance(p, DTensor)}
+            for parameter in own.values():
+                parameter.data = parameter.data.to(device).contiguous()
+                dist.broadcast(parameter.data, src=0)
+            unit.register_forward_hook(_without_views)
+            # The model's own unit is the first that the backward pass needs.
+            keeps = unit is self.model or self.config.backend.keep_gathered
+            fully_shard(unit, mesh=mesh, reshard_after_forward=not keeps, ignored_params=scalars)
+            unit.register_forward_pre_hook(self._learn_gathered)
+            self._sharded |= {p: unit.get_parameter(name) for name, p in own.items() if p not in scalars}
+            self._view_shards()
+        self._units[-1]._get_fsdp_state()._lazy_init()  # it may move the shards, so it cannot wait for a forward pass
+        self._view_shards()
+        self._unlearnt = set(self._units)
+
+    def _view_shards(self) -> None:
+        for parameter, sharded in self._sharded.items():
+            parameter.data = sharded._local_tensor.detach()
+
+    def _learn_gathered(self, unit: nn.Module, _inputs: Any) -> None:
+        """The loss depends on FSDP's gathered parameters, which are the same objects at every pass."""
+        if unit in self._unlearnt:
+            self._unlearnt.remove(unit)
+            self._same_parameters.learn(parameters_by_name(self.model))
+
+    def _gradient_traffic(self, slot: Slot) -> AbstractContextManager[None]:
+        return nullcontext()  # holding gradients back until the last slot would keep them whole
+
+    def forward(self, inputs: Any) -> Any:
+        if self.layout.precision == "fp32":
+            return super().forward(inputs)
+        with torch.autocast(self.world.device.type, _DTYPES[self.layout.precision]):
+            return convert_to_fp32(super().forward(inputs))
+
+    def backward(self, loss: Tensor, slot: Slot) -> None:
+        self._same_parameters.check(loss)
+        super().backward(self._scale.scale_loss(loss) if self.layout.precision == "fp16" else loss, slot)
+
+    @torch.no_grad()
+    def _update(self, step: int) -> None:
+        gradients = list(self._take_gradients())
+        clip, scaled = self.config.optim.clip_norm, self.layout.precision == "fp16"
+        if scaled and gradients:
+            torch._foreach_div_(gradients, self._scale.cur_scale)
+        norm = self._gradient_norm() if clip or scaled else torch.zeros(())
+        if clip and gradients:
+            torch._foreach_mul_(gradients, (clip / (norm + 1e-6)).clamp(max=1))
+        overflow = scaled and not norm.isfinite().item()
+        if scaled:
+            self._scale.update_scale(overflow)
+        if not overflow:
+            self.optimizer.step()
+        for parameter in self._trained:
+            parameter.grad = None
+
+    def _take_gradients(self) -> Iterator[Tensor]:
+        for parameter in self._trained:
+            sharded = self._sharded.get(parameter)
+            if sharded is not None and sharded.grad is not None:
+                parameter.grad, sharded.grad = sharded.grad.to_local() if parameter.numel() else None, None
+            elif parameter.grad is not None:
+                dist.all_reduce(parameter.grad.div_(self.world.processes))
+            if parameter.grad is not None:
+                yield parameter.grad
+
+    def _gradient_norm(self) -> Tensor:
+        own = [p.grad for p in self._trained if p.grad is not None and (p in self._sharded or self.world.is_main)]
+        squares = nn.utils.get_total_norm(own).to(self.world.device).square()
+        dist.all_reduce(squares)
+        return squares.sqrt()
+
+    def _first_row(self, parameter: nn.Parameter) -> int:
+        rows = self._shapes[parameter][0]
+        return min(rows, self.world.rank * -(-rows // self.world.processes))
+
+    def _rows(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+        if parameter not in self._sharded:
+            return whole.to(parameter.device)
+        return whole.narrow(0, self._first_row(parameter), len(parameter)).to(parameter.device)
+
+    def _share(self, parameter: nn.Parameter) -> Share:
+        if parameter not in self._sharded:
+            return super()._share(parameter)
+        shape = self._shapes[parameter]
+        return Share(shape, self._first_row(parameter) * torch.Size(shape[1:]).numel(), parameter.detach().flatten())
+
+    def _settle(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def _own_parts(self) -> Iterator[tuple[str, nn.Parameter, Share]]:
+        for name, parameter in self.parameters.items():
+            if self.world.is_main or (parameter in self._sharded and parameter.numel()):
+                yield name, parameter, self._share(parameter)
+
+    def copy_parameters(self) -> dict[str, Fragment]:
+        return {name: Fragment.of(share.values, share.shape, share.start or 0) for name, _, share in self._own_parts()}
+
+    def copy_optimizer_state(self) -> dict[tuple[str, str], Fragment]:
+        fragments = {}
+        for name, parameter, share in self._own_parts():
+            for key, value in encoded(self.optimizer.state.get(parameter, {})).items():
+                if key not in self._scalar_keys:
+                    fragments[name, key] = Fragment.of(value, share.shape, share.start or 0)
+                elif self.world.is_main:
+                    fragments[name, key] = Fragment.of(value)
+        return fragments
+
+    def load_optimizer_state(self, name: str, key: str, value: Tensor) -> None:
+        parameter = self.parameters[name]
+        self._restore(parameter, key, value if key in self._scalar_keys else self._rows(parameter, value))
+
+    def _own_loss_scale(self) -> LossScale:
+        return self._scale
+
+    def _set_own_loss_scale(self, scale: LossScale) -> None:
+        self._scale = scale
+
+    def _release(self, together: bool) -> None:
+        if not together:
+            return  # the weights cannot be gathered without the other processes
+        self._settle()
+        for parameter, sharded in self._sharded.items():
+            whole = sharded.detach().full_tensor()
+            parameter.data = whole.to(self._home, copy=True) if self.gives_model_back else hollow_like(whole)
+        for unit in self._units:
+            _module_state_mapping.pop(unit, None)  # or FSDP would refuse the model a second time
+        self._plain.restore()
+        if self.gives_model_back:
+            self.model.to(self._home)
+
+
+def _without_views(_unit: nn.Module, _inputs: Any, outputs: Any) -> Any:
+    """A view that is later changed in place, as by an in-place ReLU, loses the hook that FSDP has put on it."""
+    return tree_map_only(Tensor, lambda tensor: tensor if tensor._base is None else tensor.clone(), outputs)

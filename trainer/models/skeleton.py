@@ -1,0 +1,50 @@
+"""A model without its parameters' values, for the processes that will only ever hold a part of them."""
+
+import io
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+
+def hollow_like(tensor: Tensor) -> Tensor:
+    """Unlike a tensor on the meta device, this can take a parameter's place and give it back."""
+    return _hollow(tuple(tensor.shape), tensor.dtype)
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    return tensor.numel() > 1 and not any(tensor.stride())
+
+
+def pickled_hollow(value: Any) -> bytes:
+    """Everything but the values of the parameters in it. Tied parameters stay tied."""
+    stream = io.BytesIO()
+    _Pickler(stream).dump(value)
+    return stream.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is nn.Parameter and value.numel() > 1:
+            return (
+                _parameter,
+                (tuple(value.shape), value.dtype, value.requires_grad),
+                vars(value) or None,
+                None,
+                None,
+                _fill,
+            )
+        return super().reducer_override(value)
+
+
+def _hollow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+def _parameter(shape: tuple[int, ...], dtype: torch.dtype, trains: bool) -> nn.Parameter:
+    return nn.Parameter(_hollow(shape, dtype), trains)
+
+
+def _fill(parameter: nn.Parameter, attributes: dict[str, Any]) -> None:
+    vars(parameter).update(attributes)

@@ -1,0 +1,86 @@
+"""The parts of a model whose weights are needed only while that part runs, so that FSDP may gather them apart.
+
+Class names cannot tell: attention reads the weights of a layer that it never calls, and a head may read the
+embedding's. So one forward pass is watched.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trainer.models.calling import TrainingModes, call_model
+
+# Smaller units would cost more in collectives than they save in memory.
+_LEAST_SIZE, _MOST_UNITS = 1 << 20, 64
+
+
+def find_units(model: nn.Module, inputs: Any) -> tuple[str, ...]:
+    """The modules' paths, inner ones first. The last is the model's own, which takes what is left."""
+    watch = _watch(model, inputs)
+    places = _registrations(model)
+    least = max(_LEAST_SIZE, sum(parameter.numel() for parameter in places) // _MOST_UNITS)
+    taken: set[nn.Parameter] = set()
+    units = []
+    for path, module in reversed(list(model.named_modules())[1:]):
+        own = _registrations(module)
+        if (
+            sum(parameter.numel() for parameter in own.keys() - taken) >= least
+            and module in watch.called - watch.unfit
+            and all(count == places[p] and module in watch.around.get(p, {module}) for p, count in own.items())
+        ):
+            units.append(path)
+            taken |= own.keys()
+    return (*units, "")
+
+
+def _registrations(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def _watch(model: nn.Module, inputs: Any) -> "_Watch":
+    device, watch = next(model.parameters()).device, _Watch()
+    inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
+    with ExitStack() as stack:
+        stack.callback(TrainingModes(model).restore)
+        for module in model.modules():
+            stack.enter_context(module.register_forward_pre_hook(watch.enter))
+            stack.enter_context(module.register_forward_hook(watch.leave))
+        with torch.no_grad(), watch:
+            call_model(model.eval(), inputs, channels_last=False)
+    return watch
+
+
+class _Watch(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.around: dict[nn.Parameter, set[nn.Module]] = {}  # the modules that were running at each of its uses
+        self.called: set[nn.Module] = set()
+        self.unfit: set[nn.Module] = set()
+        self._running: list[tuple[nn.Module, list[int]]] = []
+
+    def enter(self, module: nn.Module, inputs: Any) -> None:
+        self.called.add(module)
+        self._running.append((module, _versions(inputs)))
+
+    def leave(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
+        # FSDP hangs its hooks on the tensors that go in and come out, so it must find them, and find them unchanged.
+        hidden = any(not isinstance(leaf, Tensor | int | float | None) for leaf in tree_leaves(outputs))
+        if self._running.pop()[1] != _versions(inputs) or hidden:
+            self.unfit.add(module)
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, nn.Parameter):
+                running = {module for module, _ in self._running}
+                self.around[leaf] = self.around.get(leaf, running) & running
+        return function(*args, **(kwargs or {}))
+
+
+def _versions(inputs: Any) -> list[int]:
+    return [leaf._version for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]

@@ -1,0 +1,165 @@
+"""Going through the layouts. Each gets new processes, so that its memory and its faults are its own."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.backend.beside import spawn_beside, spawn_on_main
+from trainer.backend.environment import describe
+from trainer.backend.faults import explaining_lost_peers
+from trainer.backend.launcher import placement
+from trainer.backend.spawn import spawn
+from trainer.backend.world import World, choose_device, join
+from trainer.config import Config, updated
+from trainer.config.schema import BackendConfig
+from trainer.errors import RunError, UserError
+from trainer.messages import log
+from trainer.plan import largest_micro_batch
+from trainer.verify.gaps import Gap
+from trainer.verify.rehearsal import Finding, Reference, rehearse, resume_only
+
+SINGLE = "single"
+
+
+def verify(config: Config, strategies: Sequence[str], steps: int) -> dict[str, Any]:
+    """Every process that a launcher has started must call this."""
+    device = choose_device(config.backend, placement())
+    processes = _count(config.backend, device)
+    config = _shortened(config, steps, processes)
+    usable = describe(device, try_deepspeed=False)["backends"]
+    rows = []
+    with explaining_lost_peers(), ExitStack() as stack:
+        # These processes only start others, and so keep off the GPUs.
+        world = join(BackendConfig(device="cpu", timeout_seconds=config.backend.timeout_seconds))
+        own = stack.enter_context(tempfile.TemporaryDirectory(prefix="trainer-verify-")) if world.is_main else ""
+        session = _Session(config, world, processes, Path(world.from_main(own)))
+        for strategy in (SINGLE, *strategies):
+            if usable[strategy] == "yes":
+                rows.append(session.visit(strategy))
+            else:
+                rows.append(session.row(strategy, "unavailable", usable[strategy].removeprefix("no: ")))
+        session.close_the_ring(rows)
+    return {
+        "steps": steps,
+        "micro_batch_size": config.train.micro_batch_size,
+        "device": device.type,
+        "layouts": rows,
+        **_recommendations(rows),
+    }
+
+
+def _count(config: BackendConfig, device: torch.device) -> int:
+    if (place := placement()).launched:
+        return place.processes
+    if config.processes != "auto":
+        return config.processes
+    return {"cuda": torch.cuda.device_count(), "cpu": 2}.get(device.type, 1)
+
+
+def _shortened(config: Config, steps: int, processes: int) -> Config:
+    """The rate rises to its peak within these steps: at the start of a long warm-up, no fault would show."""
+    micro = config.train.micro_batch_size
+    return updated(
+        config,
+        {
+            **dict.fromkeys(("train.epochs", "train.patience_epochs", "train.patience_steps")),
+            "train.steps": steps,
+            "train.micro_batch_size": largest_micro_batch(config.train.batch_size, processes)
+            if micro == "auto"
+            else micro,
+            "schedule": {"name": "constant", "warmup_steps": steps},
+            "checkpoint": {"best": None},
+            "backend.sync_batchnorm": False,
+            "backend.processes": "auto",
+        },
+    )
+
+
+class _Session:
+    """The first layout that fits in memory is the reference. Each resumes the checkpoint of the one before."""
+
+    def __init__(self, config: Config, world: World, processes: int, folder: Path) -> None:
+        self._config, self._world, self._processes, self._folder = config, world, processes, folder
+        self._reference: Reference | None = None
+        self._finished: list[str] = []
+
+    def row(self, strategy: str, verdict: str, reason: str | None = None) -> dict[str, Any]:
+        processes = 1 if strategy == SINGLE else self._processes
+        return {"strategy": strategy, "processes": processes, "verdict": verdict, "reason": reason}
+
+    def visit(self, strategy: str) -> dict[str, Any]:
+        log.info(f"Trying {strategy}.")
+        before = self._finished[-1] if self._finished else strategy
+        folders = {"folder": self._folder / strategy, "resumes": self._folder / before}
+        try:
+            found: Finding = self._on(strategy, partial(rehearse, reference=self._reference, **folders))
+        except UserError as error:
+            if strategy == SINGLE:
+                raise
+            return self.row(strategy, "refused", str(error))
+        except RunError as error:
+            too_large = "out of memory" in str(error).lower()
+            if strategy == SINGLE and not too_large:
+                raise
+            return self.row(strategy, "too large" if too_large else "failed", str(error))
+        self._reference = self._reference or Reference(self._folder / strategy, found.reach)
+        self._finished.append(strategy)
+        row = self.row(strategy, "same") | {
+            "precision": found.precision,
+            "images_per_second": found.images_per_second,
+            "peak_memory_bytes": found.peak_bytes,
+            "reference": self._finished[0],
+            "difference": found.from_reference.largest,
+            "resumes": [],
+        }
+        repeated = strategy == self._finished[0]
+        _judge(row, found.from_reference, "a second run" if repeated else f"{self._finished[0]}'s run")
+        _note_resume(row, before, found.after_resume)
+        return row
+
+    def close_the_ring(self, rows: list[dict[str, Any]]) -> None:
+        """No other layout has read the last one's checkpoint yet."""
+        if len(self._finished) > 1:
+            first, *_, last = self._finished
+            log.info(f"Resuming {last} on {first}.")
+            gap = self._on(first, partial(resume_only, resumes=self._folder / last))
+            _note_resume(next(row for row in rows if row["strategy"] == first), last, gap)
+
+    def _on(self, strategy: str, work: Callable[[Config], Any]) -> Any:
+        backend = self._config.backend.model_dump() | {"strategy": "auto" if strategy == SINGLE else strategy}
+        foreign = BackendConfig.foreign_to(None if strategy == SINGLE else strategy)
+        task = partial(work, updated(self._config, {"backend": backend | dict.fromkeys(foreign, False)}))
+        if self._world.processes == 1:
+            return spawn(task, 1 if strategy == SINGLE else self._processes)
+        return spawn_on_main(task, self._world) if strategy == SINGLE else spawn_beside(task, self._world)
+
+
+def _note_resume(row: dict[str, Any], writer: str, gap: Gap) -> None:
+    row["resumes"].append({"from": writer, "difference": gap.largest, "verdict": gap.verdict})
+    _judge(row, gap, f"{writer}'s unbroken run, after a resume,")
+
+
+def _judge(row: dict[str, Any], gap: Gap, other: str) -> None:
+    order = ("same", "rounding", "mismatch")
+    if gap.beyond_rounding and not row["reason"]:
+        row["reason"] = (
+            f"it differs from {other} by more than rounding explains, most of all in {gap.beyond_rounding[0]}"
+        )
+    row["verdict"] = max(row["verdict"], gap.verdict, key=order.index)
+
+
+def _recommendations(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    sound = [row for row in rows if row["verdict"] in ("same", "rounding")]
+    passed = bool(sound) and not any(row["verdict"] in ("mismatch", "failed") for row in rows)
+    if not passed:
+        return {"passed": False, "fastest": None, "smallest": None}
+    return {
+        "passed": True,
+        "fastest": max(sound, key=lambda row: row["images_per_second"])["strategy"],
+        "smallest": min(sound, key=lambda row: max(row["peak_memory_bytes"]))["strategy"],
+    }

@@ -1,0 +1,158 @@
+"""What the processes of one layout do for `trainer verify`: short runs of the one loop, with no evaluation."""
+
+import logging
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from trainer.assemble import Parts, assemble
+from trainer.backend.faults import explaining_lost_peers, if_out_of_memory
+from trainer.backend.hardware import peak_memory
+from trainer.backend.switches import switched
+from trainer.backend.timing import settled_time
+from trainer.backend.world import World, join
+from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.shelf import Shelf
+from trainer.checkpoint.state import load_training_state, load_weights, whole_average
+from trainer.config import Config, updated
+from trainer.loop import NoSaving, train
+from trainer.messages import log
+from trainer.meter import Progress
+from trainer.models.state import own_tensors
+from trainer.objects import UserObjects
+from trainer.report import Reporter
+from trainer.signals import StopRequest
+from trainer.storage import open_store
+from trainer.verify.gaps import SIGNS, Gap, State, gap_between, noise, reach_of_rounding, total_norm
+
+_END, _WARM_UP_STEPS = "end.safetensors", 2
+# Of the weights' norm. A GPU's kernels may sum in another order each time; a CPU's must repeat exactly.
+_DRIFT_ON_A_GPU = 1e-5
+
+
+@dataclass(frozen=True)
+class Reference:
+    folder: Path
+    reach: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Finding:
+    precision: str
+    images_per_second: float
+    peak_bytes: list[int]  # by process
+    from_reference: Gap
+    after_resume: Gap
+    reach: dict[str, float]  # empty but for the reference
+
+
+def rehearse(config: Config, folder: Path, reference: Reference | None, resumes: Path) -> Finding | None:
+    """Leaves a checkpoint of the last step but one in `folder`, and takes the last step from that in `resumes`."""
+    with _joined(config) as world:
+        speed, precision = measure_speed(config, world)  # first, while the peak of memory is still its own
+        peaks = world.from_all(peak_memory(world.device))
+        exact = _for_comparison(config)
+        end = _run(exact, world, saves_in=folder)
+        if world.is_main:
+            save_file(dict(end), folder / _END)
+        if reference:
+            reach = {}
+            gap = gap_between(load_file(reference.folder / _END), end, reference.reach) if world.is_main else None
+            resumed = _resume(exact, world, resumes)
+        else:
+            reach = reach_of_rounding(end, (_run(exact, world, sign=sign) for sign in SIGNS))
+            gap, resumed = (_repeat(exact, world, end, start) for start in (None, folder))
+    return Finding(precision, speed, peaks, gap, resumed, reach) if gap and resumed else None
+
+
+def resume_only(config: Config, resumes: Path) -> Gap | None:
+    with _joined(config) as world:
+        return _resume(_for_comparison(config), world, resumes)
+
+
+def measure_speed(config: Config, world: World) -> tuple[float, str]:
+    """Images a second, and the precision that the config comes to."""
+    parts = _assemble(updated(config, {"train.steps": _WARM_UP_STEPS + (config.train.steps or 1)}), world)
+    clock = _StepClock(world.device)
+    with parts.backend() as backend:
+        train(parts.config, backend, parts.data, parts.task, Progress(), clock, NoSaving(parts.plan.steps))
+    seconds = statistics.median(end - start for start, end in pairwise(clock.times[_WARM_UP_STEPS - 1 :]))
+    return parts.plan.batch_size / seconds, parts.layout.precision
+
+
+@contextmanager
+def _joined(config: Config) -> Iterator[World]:
+    log.setLevel(logging.ERROR)  # each run would repeat the same lines
+    advice = "Lower train.micro_batch_size: the comparison runs in fp32."
+    with explaining_lost_peers(), switched(config.backend), if_out_of_memory(advice):
+        world = join(config.backend)
+        yield world
+        world.from_main(None)
+
+
+def _for_comparison(config: Config) -> Config:
+    """In half precision, rounding would hide a small fault."""
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    return updated(config, {"backend.precision": "fp32", "data.resident_mb": 0, "data.workers": 0})
+
+
+def _assemble(config: Config, world: World) -> Parts:
+    parts = assemble(config, UserObjects(), world, None)
+    return replace(parts, data=replace(parts.data, val=None))
+
+
+def _repeat(config: Config, world: World, end: State, resumes: Path | None) -> Gap | None:
+    """On one layout, there is no rounding to allow for. The noisy runs cannot show what would differ without noise."""
+    again = _run(config, world, resumes=resumes)
+    reach = {} if world.device.type == "cpu" else dict.fromkeys(end, _DRIFT_ON_A_GPU * total_norm(end))
+    return gap_between(end, again, reach) if world.is_main else None
+
+
+def _resume(config: Config, world: World, folder: Path) -> Gap | None:
+    end = _run(config, world, resumes=folder)
+    reach = reach_of_rounding(end, (_run(config, world, resumes=folder, sign=sign) for sign in SIGNS))
+    return gap_between(load_file(folder / _END), end, reach) if world.is_main else None
+
+
+def _run(
+    config: Config, world: World, resumes: Path | None = None, saves_in: Path | None = None, sign: int = 0
+) -> State:
+    """The last step's weights, buffers and average on the first process, and nothing on the others."""
+    parts, progress = _assemble(config, world), Progress()
+    shelf = Shelf(open_store(str(resumes or saves_in or "."), 0))
+    if checkpoint := world.on_main(shelf.newest_whole) if resumes else None:
+        load_weights(parts.model, shelf.store, checkpoint, world)
+        progress = checkpoint.progress
+    with parts.backend() as backend, ExitStack() as stack:
+        if checkpoint:
+            load_training_state(backend, shelf.store, checkpoint)
+        saver: NoSaving | Saver = NoSaving(parts.plan.steps)
+        if saves_in:
+            saving = _SavingBeforeTheEnd(backend, shelf, parts.record, None, None, StopRequest(False), lambda: None)
+            saver = stack.enter_context(saving)
+        with noise(sign, world.rank) if sign else nullcontext():
+            train(parts.config, backend, parts.data, parts.task, progress, Reporter(), saver)
+        average = {f"{name} (EMA)": value for name, value in whole_average(backend).items()}
+    tensors = own_tensors(parts.model) | average if world.is_main else {}
+    return {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
+
+
+class _SavingBeforeTheEnd(Saver):
+    def is_due(self, progress: Progress) -> bool:
+        return progress.step == self._backend.plan.steps - 1
+
+
+class _StepClock(Reporter):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self.times: list[float] = []
+
+    def advance(self, step: int) -> None:
+        self.times.append(settled_time(self._device))
