@@ -3,7 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install train test test-slow test-install lint
+SCRIPTS = $(shell grep -rlE '^\#!.*(ba)?sh$$' .ci docker launch)
+
+.PHONY: install train test test-slow test-cluster test-install lint lint-launch
 
 install: $(INSTALLED)
 
@@ -16,10 +18,13 @@ train: $(INSTALLED)
 	$(BIN)/trainer train digits $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not install and not slow" $(ARGS)
+	$(BIN)/pytest -m "not install and not slow and not cluster" $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-cluster: $(INSTALLED)
+	$(BIN)/pytest -m cluster $(ARGS)
 
 test-install: $(INSTALLED)
 	$(BIN)/pytest -m install $(ARGS)
@@ -29,3 +34,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-launch: $(INSTALLED)
+	shellcheck $(SCRIPTS)
+	$(BIN)/hadolint Dockerfile
+	docker-compose --file launch/compose.yaml --profile cuda config --quiet
+	$(BIN)/kubernetes-validate --strict launch/kubernetes-job.yaml

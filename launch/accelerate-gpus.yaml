@@ -1,5 +1,5 @@
 # One process for each of this machine's eight GPUs:
-#   accelerate launch --config_file launch/accelerate-gpus.yaml -m trainer train digits train.micro_batch_size=8
+#   accelerate launch --config_file launch/accelerate-gpus.yaml -m trainer train CONFIG
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 1

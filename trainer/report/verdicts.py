@@ -18,8 +18,8 @@ def verdicts_as_text(found: Mapping[str, Any]) -> str:
     lines = [*table([title, *map(_cells, rows)]), ""]
     if measured := [row for row in rows if "reference" in row]:
         lines.append(
-            f"Differences are the largest in any weight or buffer: from {measured[0]['reference']} after {found['steps']} "
-            f"fp32 steps, and from the unbroken run after a resume. Speed and {found['device']} memory are for "
+            f"Differences are the largest in any weight or buffer: from {measured[0]['reference']} after "
+            f"{found['steps']} fp32 steps,\nand from the unbroken run after a resume. Speed and memory are for "
             f"{measured[0]['precision']}."
         )
     if any(row["verdict"] == "rounding" for row in rows):

@@ -44,6 +44,8 @@ def verify(config: Config, strategies: Sequence[str], steps: int) -> dict[str, A
             else:
                 rows.append(session.row(strategy, "unavailable", usable[strategy].removeprefix("no: ")))
         session.close_the_ring(rows)
+        stack.close()
+        world.from_main(None)  # a launcher ends the rest once one process exits
     return {
         "steps": steps,
         "micro_batch_size": config.train.micro_batch_size,
@@ -95,9 +97,11 @@ class _Session:
     def visit(self, strategy: str) -> dict[str, Any]:
         log.info(f"Trying {strategy}.")
         before = self._finished[-1] if self._finished else strategy
-        folders = {"folder": self._folder / strategy, "resumes": self._folder / before}
+        work = partial(
+            rehearse, folder=self._folder / strategy, reference=self._reference, resumes=self._folder / before
+        )
         try:
-            found: Finding = self._on(strategy, partial(rehearse, reference=self._reference, **folders))
+            found: Finding = self._on(strategy, work)
         except UserError as error:
             if strategy == SINGLE:
                 raise
