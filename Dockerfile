@@ -2,7 +2,6 @@
 # docker build --tag portable-trainer:cpu --build-arg VARIANT=cpu .      without the CUDA libraries
 # BASE may be any Debian or Ubuntu whose python3 is 3.11 or later. PyTorch's wheels bring CUDA along.
 ARG BASE=debian:12.11-slim
-ARG VARIANT=cuda
 
 FROM ${BASE} AS system
 # The base's release fixes these versions. Debian withdraws a revision once it has a fix, so a pin would break.
@@ -12,25 +11,23 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 ENV PATH=/opt/venv/bin:$PATH
 
-FROM system AS tools
+FROM system AS build
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 COPY docker/constraints.txt /src/
-
-FROM tools AS torch-cuda
+ARG VARIANT=cuda
+ARG CPU_INDEX=https://download.pytorch.org/whl/cpu
+# Apart from the rest, so that a change to the source does not fetch these gigabytes again.
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir --constraint /src/constraints.txt torch torchvision
-
-FROM tools AS torch-cpu
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-# hadolint ignore=DL3013
-RUN pip install --no-cache-dir --constraint /src/constraints.txt --no-deps --index-url "$TORCH_INDEX" torch torchvision
-
-# hadolint ignore=DL3006
-FROM torch-${VARIANT} AS build
+RUN case "$VARIANT" in \
+      cuda) set -- ;; \
+      cpu) set -- --no-deps --index-url "$CPU_INDEX" ;; \
+      *) echo "VARIANT is $VARIANT. Set it to cuda or cpu." >&2; exit 1 ;; \
+    esac \
+    && pip install --no-cache-dir --constraint /src/constraints.txt "$@" torch torchvision
 COPY pyproject.toml README.md LICENSE NOTICE /src/
 COPY configs /src/configs
 COPY trainer /src/trainer

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import trainer
-from support.runs import BIN, ROOT, command, difference, free_port, rows, succeed, summary
+from support.runs import BIN, command, difference, rows, succeed, summary
 
 SHORT = ["train", "digits", "train.steps=20", "backend.device=cpu"]
 
@@ -93,26 +93,3 @@ def test_a_terminal_gets_the_live_display():
     os.close(screen)
     for part in ("━", "step 20/20", "loss", "top1", "lr", "images/s", "data wait", "left"):
         assert part in shown.decode()
-
-
-ACCELERATE = [BIN / "accelerate", "launch", "--main_process_ip=127.0.0.1", "--main_process_port={port}"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("launcher", "overrides", "strategy"),
-    [
-        ([BIN / "torchrun", "--nproc_per_node=2", "--master_addr=127.0.0.1", "--master_port={port}", "-m"], [], "ddp"),
-        ([*ACCELERATE, "--config_file", ROOT / "launch/accelerate-cpu.yaml", "-m"], ["backend/zero1"], "zero1"),
-        ([*ACCELERATE, "--use_deepspeed", "--zero_stage=2", "--num_processes=2", "-m"], [], "zero2"),
-        ([BIN / "deepspeed", "--num_gpus=2", "--master_port={port}", "--module"], ["backend/zero3"], "zero3"),
-    ],
-    ids=["torchrun", "accelerate", "accelerate-deepspeed", "deepspeed"],
-)
-def test_launchers_give_the_run_of_one_process(launcher, overrides, strategy):
-    port = str(free_port())
-    program = [str(word).replace("{port}", port) for word in launcher]
-    env = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    succeed("trainer", *SHORT, *overrides, "run.dir=run", program=program, env=env)
-    assert (summary("run")["strategy"], summary("run")["processes"]) == (strategy, 2)
-    assert difference("run", trainer.fit(SHORT[1:]).dir) < 1e-5

@@ -14,7 +14,7 @@ from trainer.profiling import profile
 pytestmark = pytest.mark.gpu
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an MPS device")
-LAYOUTS = ["ddp", "zero1", "zero2", "zero3", "zero3-offload"]
+LAYOUTS = ["ddp", "zero1", "zero2", "zero3", "zero3-offload", "fsdp"]
 ON_THE_DEVICE = ["augment.color_jitter=0.4", "augment.lighting=0.1", "augment.cutout=3", "augment.erase=0.5"]
 ON_THE_DEVICE += ["augment.mixup=0.4", "augment.cutmix=1", "augment.sizes=[8,12]"]
 
@@ -60,6 +60,15 @@ def test_augmentation_on_the_device_is_that_of_the_cpu(pictures, device):
         feed = prepare_images(config, open_splits(config), torch.device(where), 1, InputDefaults()).train
         batches += feed.batches([Request(0, np.arange(16))])
     assert all(torch.allclose(ours, theirs.cpu(), atol=1e-2) for ours, theirs in zip(*batches, strict=True))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_synchronised_batchnorm_sees_the_whole_batch(pictures, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    base = [config_for(pictures), "backend.device=cuda", "model.name=convnet", "model.args.dropout=0", "train.steps=3"]
+    whole = spawn(lambda: trainer.fit(base, "train.micro_batch_size=16").dir, 1)
+    halves = trainer.fit(base, "train.micro_batch_size=8", "backend.processes=2", "backend.sync_batchnorm=true").dir
+    assert difference(whole, halves) < 1e-4
 
 
 @cuda

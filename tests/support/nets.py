@@ -1,5 +1,7 @@
 """Models that have what makes layouts differ."""
 
+import os
+
 import torch
 from torch import nn
 
@@ -67,3 +69,45 @@ def two_logits():
 
 def not_a_module():
     return "a string"
+
+
+class Tangled(nn.Module):
+    """Large enough to be cut into several units and built on one process, with all that makes that hard."""
+
+    def __init__(self, num_classes, width=1031):
+        super().__init__()
+        self.builder = os.getpid()
+        self.order = torch.randperm(width)  # neither a parameter nor a buffer
+        self.embed = nn.Linear(3 * 12, width)
+        self.attention = nn.MultiheadAttention(width, 1, batch_first=True)  # never calls its out_proj
+        self.viewed = nn.Linear(width, width)  # gives a view, which is then changed in place
+        self.overwriting = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(width, width))
+        self.borrowed = nn.Linear(width, width)
+        self.tied = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+        self.tied[2].weight = self.tied[0].weight
+        self.temperature = nn.Parameter(torch.tensor(0.5))
+        self.gate, self.head = nn.Linear(width, 1), nn.Linear(width, num_classes)  # one row for two processes
+
+    def forward(self, images):
+        tokens = self.embed(images.transpose(1, 2).flatten(2)[:, :3])[..., self.order]
+        tokens = tokens + self.attention(tokens, tokens, tokens)[0]
+        tokens = self.overwriting(self.viewed(tokens).tanh_() + 1).mean(1)
+        tokens = self.tied(self.borrowed(tokens) + tokens @ self.borrowed.weight)
+        return self.head(tokens * self.gate(tokens).sigmoid()) / self.temperature
+
+
+class RankDependent(Net):
+    """Breaks the promise slightly: a process scales the scores by its rank."""
+
+    def forward(self, images):
+        return super().forward(images) * (1 + 0.01 * int(os.environ.get("RANK", 0)))
+
+
+class Forgetful(Net):
+    """Breaks the promise with a count that no checkpoint holds."""
+
+    passes = 0
+
+    def forward(self, images):
+        self.passes += self.training
+        return super().forward(images) * min(1, self.passes / 8)
