@@ -1,6 +1,7 @@
 """The `trainer` command. Results go to stdout, and everything else to stderr."""
 
 import json
+import re
 import sys
 import time
 from contextlib import suppress
@@ -157,7 +158,7 @@ def _without_launcher_flags(words: list[str]) -> list[str]:
     while rest:
         name, equals, value = (word := rest.pop(0)).partition("=")
         if name.startswith("--") and name.replace("_", "-") in ("--local-rank", "--deepspeed-config", "--deepspeed"):
-            takes_next = not equals and rest and (name != "--deepspeed" or rest[0].endswith("json"))
+            takes_next = not equals and rest and (name != "--deepspeed" or re.fullmatch(r"[^-=][^=]*json", rest[0]))
             value = rest.pop(0) if takes_next else value
             if name.endswith("config") and not value:
                 raise UserError(f"{name} needs the path of a JSON file after it.")

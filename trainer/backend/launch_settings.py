@@ -1,6 +1,7 @@
 """The config, completed from the launcher's own settings and from a DeepSpeed file."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def follow_launcher(*layers: ConfigLike) -> Config:
         demands.suggest("backend.precision", "fp32", _ACCELERATE)
     if (turns := _number("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", int)) not in (None, 1):
         origin = f"gradient_accumulation_steps of {_ACCELERATE}"
-        accumulate(demands, Setting(turns, origin), process_count(demands.applied()))
+        accumulate(demands, Setting(turns, origin), _processes(demands))
     config = demands.applied()
     if config.backend.strategy == "auto" and (config.backend.offload_optimizer or config.backend.offload_params):
         raise UserError("Offload needs ZeRO. Set backend.strategy=zero3, or add backend/zero3-offload.")
@@ -58,6 +59,10 @@ def process_count(config: Config) -> int:
     from trainer.backend.world import default_processes
 
     return default_processes(backend)
+
+
+def _processes(demands: Demands) -> int:
+    return process_count(demands.applied("backend"))
 
 
 def _follow_accelerate(demands: Demands, command: AccelerateCommand) -> None:
@@ -103,7 +108,7 @@ def _follow_deepspeed_file(demands: Demands) -> None:
     if not (named := demands.get("backend.deepspeed_config")):
         return
     demands.clear("backend.deepspeed_config")
-    idle = DeepSpeedKeys(Path(named.value).expanduser(), demands).translate(lambda: process_count(demands.applied()))
+    idle = DeepSpeedKeys(Path(named.value).expanduser(), demands).translate(partial(_processes, demands))
     if idle and placement().rank == 0:
         log.info(f"These keys of {named.value} have no effect here: {some_of(idle, 12)}.")
 

@@ -41,9 +41,10 @@ class Demands:
         self._added.pop(key, None)
         self._settings = {name: setting for name, setting in self._settings.items() if name != key}
 
-    def applied(self) -> Config:
+    def applied(self, section: str = "") -> Config:
+        """With a section, the others stay as the config has them: they may be only half filled in."""
         settings = dict(self._settings)
-        new = {key: setting for key, setting in self._added.items() if key not in self._given}
+        new = {key: value for key, value in self._added.items() if key not in self._given and key.startswith(section)}
         merge(settings, new)
         for key in self._given.keys() - settings.keys():  # such as momentum, when another optimizer is asked for
             other, setting = next(item for item in new.items() if item[0].partition(".")[0] == key.partition(".")[0])
