@@ -11,7 +11,7 @@ import pytest
 import trainer
 from support.nodes import ADDRESSES, finished, need, two_nodes
 from support.processes import faulty_config, wait_until
-from support.runs import ROOT, difference, saved_steps, summary
+from support.runs import ROOT, difference, summary
 
 pytestmark = pytest.mark.cluster
 DIGITS = ["digits", "train.steps=20", "backend.device=cpu", "backend.precision=fp32"]
@@ -135,7 +135,7 @@ def test_the_slurm_script_saves_before_its_limit_and_is_queued_again(node, pictu
         return (run / "summary.json").exists()
 
     wait_until(goes_on, 180)
-    assert f"Resuming from step {saved_steps(run)[-2]}." in log.read_text()
+    assert re.search(r"(?s)Stopped at step (\d+) .*Resuming from step \1\.", log.read_text())
     assert "Restarts=1" in node.run("scontrol", "show", "job", "1", env=env)
     check(run, trainer.fit(config).dir, "zero2")
 

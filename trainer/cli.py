@@ -1,6 +1,7 @@
 """The `trainer` command. Results go to stdout, and everything else to stderr."""
 
 import json
+import os
 import re
 import sys
 import time
@@ -15,7 +16,7 @@ from trainer.api import fit_for_summary, on_every_process, with_data
 from trainer.backend.launch_settings import follow_launcher
 from trainer.backend.launcher import Placement, placement
 from trainer.config import Config, load_config
-from trainer.errors import RunError, Stopped, TrainerError, UserError
+from trainer.errors import PeerLostError, RunError, Stopped, TrainerError, UserError
 from trainer.messages import printable
 from trainer.signals import ignore_stop_signals
 
@@ -180,4 +181,7 @@ def main() -> None:
             # Usually every process meets the same error. The first reports it, and the launcher then ends the rest.
             time.sleep(_SECONDS_FOR_THE_FIRST_PROCESS)
         print(f"error: {printable(str(error))}", file=sys.stderr)
+        if isinstance(error, PeerLostError) and placement().launched:
+            sys.stderr.flush()
+            os._exit(error.exit_status)  # a normal exit would wait out the collectives that are still queued
         sys.exit(error.exit_status)

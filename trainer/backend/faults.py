@@ -9,7 +9,7 @@ import torch.distributed as dist
 from trainer.errors import PeerLostError, RunError, is_out_of_memory
 
 _NO_PEER = re.compile(
-    r"gloo.*(closed by peer|reset by peer|Broken pipe|Timed out|Application timeout|closed)", re.DOTALL
+    r"gloo.*(closed by peer|reset by peer|Broken pipe|Timed out|closed)|Application timeout caused pair", re.DOTALL
 )
 
 
