@@ -57,6 +57,9 @@ CLASSIC = {
     "imagenet-resnet50": (IMAGENET, 32 * 8, 90, 0.9, 1e-4, True, STEPPED),
     "imagenet-shufflenet": (IMAGENET, 128 * 8, None, 0.9, 4e-5, False, {0: 0.0625 * 8}),
     "imagenet-mobilenet": (IMAGENET, 128 * 8, 240, 0.9, 4e-5, False, {0: 0.0625 * 8, 60: 0.375, 180: 0.125}),
+    "imagenet-resnet18-qat": (IMAGENET, 32 * 8, 12, 0.9, 1e-4, True, {0: 0.000125 * 8, 5.99: 1e-3, 6: 1e-4}),
+    "imagenet-mobilenet-qat": (IMAGENET, 64 * 8, 30, 0.9, 4e-5, False, {0: 0.0015625 * 8, 15: 0.00625}),
+    "imagenet-shufflenet-qat": (IMAGENET, 64 * 8, 30, 0.9, 4e-5, False, {0: 0.0015625 * 8, 15: 0.00625}),
     "cifar10-nasbench101": (
         CIFAR,
         256,

@@ -10,19 +10,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from trainer.backend.launch_settings import follow_launcher, process_count
 from trainer.backend.launcher import placement
 from trainer.config import Config, ConfigLike, flattened, updated
 from trainer.config.keys import is_layout
+from trainer.config.schema import ModelConfig
 from trainer.errors import UserError
 from trainer.messages import log
 from trainer.objects import Result, UserObjects
 from trainer.signals import StopRequest, handling
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
+
+    from trainer.inference.classifier import Classifier
 
 T = TypeVar("T")
 
@@ -67,14 +71,43 @@ def fit(
     return replace(result, model=model)
 
 
+def load(
+    run: "str | os.PathLike[str] | Result",
+    weights: Literal["last", "best", "ema"] = "last",
+    *,
+    model: "nn.Module | str | None" = None,
+    device: "str | torch.device" = "cpu",
+) -> "Classifier":
+    """A trained model with its classes and preprocessing. It needs no DeepSpeed and no process group.
+
+    Args:
+        run: A run, a checkpoint, a .safetensors, .onnx or .pt2 file, or a pretrained model's name.
+        weights: Which of a run's weights.
+        model: A module to load them into, or a `model.name`. Needed if the run was given its model as an object.
+        device: Where it computes. An exported file runs on the CPU.
+
+    Raises:
+        UserError: There is no such model, or its weights do not fit.
+    """
+    import torch
+
+    from trainer.inference.loading import find_trained
+
+    trained = find_trained(run.dir if isinstance(run, Result) else os.fspath(run), weights)
+    if trained.export and (model is not None or torch.device(device).type != "cpu"):
+        raise UserError(f"{run} is an export, which brings its model and runs on the CPU. Pass neither of the two.")
+    return trained.classifier(torch.device(device), ModelConfig(name=model) if isinstance(model, str) else model)
+
+
 def fit_for_summary(config: ConfigLike) -> dict[str, Any]:
     """`fit` without the model, so that a process that only starts others stays small."""
     return on_every_process(_run_for_summary, config)
 
 
-def on_every_process(work: Callable[[Config], T], config: ConfigLike) -> T:
+def on_every_process(work: Callable[[Config], T], config: ConfigLike, trains: bool = True) -> T:
     """Starts the processes that the config asks for, unless a launcher has. Gives the first one's result."""
-    settled, processes = _settle(follow_launcher(config), UserObjects())
+    settled = follow_launcher(config)
+    settled, processes = _settle(settled, UserObjects()) if trains else (settled, _left_to_start(settled))
     if processes == 1:
         return work(settled)
     from trainer.backend.spawn import spawn
@@ -110,7 +143,11 @@ def _settle(config: Config, objects: UserObjects) -> tuple[Config, int]:
         raise UserError("model.pretrained, stem and args do not apply to a model that is passed in. Remove them.")
     if config.run.dir is None:
         config = updated(config, {"run.dir": _default_folder(config, objects)})
-    return config, 1 if placement().launched else process_count(config)
+    return config, _left_to_start(config)
+
+
+def _left_to_start(config: Config) -> int:
+    return 1 if placement().launched else process_count(config)
 
 
 def _default_folder(config: Config, objects: UserObjects) -> str:

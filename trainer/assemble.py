@@ -42,6 +42,7 @@ from trainer.objects import InputDefaults, UserObjects
 from trainer.optim import make_optimizer
 from trainer.optim.choice import default_rate
 from trainer.plan import Plan, idle_share, make_plan
+from trainer.quantize import settled_for_quantizing, simulate_int8
 from trainer.seeding import Stream, derive, seed_globals
 from trainer.task import Task, make_task
 
@@ -92,6 +93,7 @@ class Parts:
 
 def assemble(asked: Config, objects: UserObjects, world: World, earlier: RunRecord | None) -> Parts:
     """`earlier` is the record of the run that this one would continue."""
+    asked = settled_for_quantizing(asked, objects.model is not None)
     config, weights = asked, None
     if earlier:
         config = inherit(asked, earlier, world.processes)
@@ -223,6 +225,8 @@ def _prepare_model(config: Config, objects: UserObjects, data: Data) -> tuple[nn
         check_logits(trial.outputs, len(data.classes))
     if extra := [name for name in model.state_dict() if name.endswith("_extra_state")]:
         log.warning(f"Checkpoints hold parameters and buffers, and so leave out {some_of(extra)}.")
+    if config.quantize.mode != "float":
+        simulate_int8(model, inputs, config.quantize)
     return model, replace(trial, units=find_units(model, inputs)) if config.backend.strategy == "fsdp" else trial
 
 

@@ -1,6 +1,7 @@
 """Evaluation that counts every sample exactly once, on any number of processes."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 
@@ -13,10 +14,12 @@ from trainer.task import Task, sum_of
 
 def evaluate(backend: Backend, feed: Feed, task: Task, seed: int, split: str = "val") -> dict[str, float]:
     """The mean of each measure, and the number of samples that were scored. Every process must call this."""
-    scores = {f"{split}/{name}": value for name, value in _score(backend, feed, task, seed).items()}
+    unwatched = replace(task, answers=None)
+    own = _score(backend, feed, task if split == "val" else unwatched, seed)
+    scores = {f"{split}/{name}": value for name, value in own.items()}
     if backend.average:
         with backend.average.applied():
-            averaged = _score(backend, feed, task, seed)
+            averaged = _score(backend, feed, unwatched, seed)
         scores |= {f"{split}_ema/{name}": value for name, value in averaged.items() if name != "samples"}
     return scores
 
@@ -26,6 +29,8 @@ def _score(backend: Backend, feed: Feed, task: Task, seed: int) -> dict[str, flo
     requests = eval_requests(len(feed), backend.plan.eval_batch_size, world.rank, world.processes)
     sums: dict[str, list[torch.Tensor]] = {name: [] for name in task.val_measures}
     samples = 0
+    if task.answers:
+        task.answers.begin()
     with (
         if_out_of_memory(f"Lower eval.batch_size (now {backend.plan.eval_batch_size})."),
         backend.evaluating(),
@@ -37,6 +42,8 @@ def _score(backend: Backend, feed: Feed, task: Task, seed: int) -> dict[str, flo
             outputs = backend.forward(inputs)
             if counts:
                 samples += len(request.indices)
+                if task.answers:
+                    task.answers.add(request.indices, outputs)
                 for name, measure in task.val_measures.items():
                     sums[name].append(sum_of(measure(outputs, targets), len(request.indices)))
     own = [torch.stack(values).cpu().double().sum().item() if values else 0.0 for values in sums.values()]

@@ -8,11 +8,16 @@ from torch import Tensor
 
 from trainer.assemble import Parts
 from trainer.checkpoint.format import Best
+from trainer.errors import TrainerError, UserError
 from trainer.messages import log
 from trainer.meter import Progress
 from trainer.models.state import own_tensors, state_tensors
+from trainer.report.answers import Answers
 from trainer.report.display import scores_in
-from trainer.report.run_folder import CELL, EMA_WEIGHTS, WEIGHTS, RunFolder
+from trainer.report.from_folder import may_overwrite, read_run
+from trainer.report.page import render
+from trainer.report.run_folder import CELL, EMA_WEIGHTS, REPORT, VALIDATION, WEIGHTS, RunFolder
+from trainer.report.validation import Validation
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Outcome:
     best: Best | None
     test_scores: dict[str, float] = field(default_factory=dict)
     average: dict[str, Tensor] = field(default_factory=dict)  # of the tensors that train
+    answers: Answers | None = None  # to the last validation
 
 
 def write_results(folder: RunFolder, parts: Parts, outcome: Outcome, built_here: bool) -> dict[str, Any]:
@@ -39,6 +45,18 @@ def write_results(folder: RunFolder, parts: Parts, outcome: Outcome, built_here:
     folder.write_json(CELL, own_fields.get("cell"))
     _announce(parts, outcome, own_fields)
     return folder.write_summary(own_fields | _summarise(parts, outcome))
+
+
+def write_report(folder: RunFolder, parts: Parts, validation: Validation | None) -> None:
+    """The run is whole without it, so a failure is no more than a warning."""
+    try:
+        folder.write_json(VALIDATION, validation.model_dump() if validation else None)
+        if not may_overwrite(folder.store, REPORT):
+            raise UserError(f"{folder.store.locate(REPORT)} is another page.")
+        folder.store.write(REPORT, render([read_run(folder, parts.record.config)]))
+        log.info(f"report: {folder.store.locate(REPORT)}")
+    except TrainerError as error:
+        log.warning(f"The run is finished, but has no report. {error} `trainer report --out` writes one elsewhere.")
 
 
 def _announce(parts: Parts, outcome: Outcome, own_fields: dict[str, Any]) -> None:

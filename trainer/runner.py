@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
@@ -32,9 +33,11 @@ from trainer.models.skeleton import is_hollow
 from trainer.models.state import state_tensors
 from trainer.objects import Result, UserObjects
 from trainer.report import Reporter
+from trainer.report.answers import Answers, AnswerSheet
 from trainer.report.display import Display
 from trainer.report.run_folder import ENVIRONMENT, UNREADABLE, RunFolder
-from trainer.results import Outcome, write_results
+from trainer.report.validation import samples, summarise
+from trainer.results import Outcome, write_report, write_results
 from trainer.seeding import globals_restored
 from trainer.signals import StopRequest
 from trainer.storage import open_store
@@ -116,6 +119,8 @@ class _Run:
         progress = deepcopy(resumed.progress) if resumed else Progress()
         if past.record and (resumed or not differences(past.record, record, "auto")):
             record = record.model_copy(update={"wandb_id": past.record.wandb_id})
+        sheet, source = AnswerSheet(), parts.data.val_source
+        task = replace(parts.task, answers=sheet if source else None)
         if resumed:
             log.info(f"Resuming from step {progress.step}.")
             load_weights(parts.model, self.store, resumed, self.world)
@@ -126,12 +131,15 @@ class _Run:
             saver = Saver(backend, Shelf(self.store), record, resumed, parts.criterion, self.stop, self._before_commit)
             advice = f"Lower train.micro_batch_size (now {parts.plan.micro_batch_size}). {_IF_THE_STATE_IS_TOO_LARGE}"
             with saver, closing(self.reporter), if_out_of_memory(advice):
-                train(parts.config, backend, parts.data, parts.task, progress, self.reporter, saver)
+                train(parts.config, backend, parts.data, task, progress, self.reporter, saver)
             if not has_ended(progress, parts.plan):
                 return Outcome(progress, saver.best)
             test = parts.data.test
             scores = evaluate(backend, test, parts.task, parts.config.seed, "test") if test is not None else {}
-            return Outcome(progress, saver.best, scores, whole_average(backend))
+            if source and parts.data.val and not sheet.is_filled:  # it was killed after its last save
+                evaluate(backend, parts.data.val, task, parts.config.seed)
+            answers = Answers.joined(self.world.from_all(sheet.collected()), source) if source else None
+            return Outcome(progress, saver.best, scores, whole_average(backend), answers)
 
     def _begin_reporting(self, backend: Backend, record: RunRecord, step: int, left_out: list[dict[str, str]]) -> None:
         self.folder.begin(record.encode(), backend.config, step)
@@ -141,7 +149,7 @@ class _Run:
         log.info(f"machine: {headline(facts)}; seed {backend.config.seed}")
         self.stack.callback(self._flush_if_possible)
         local = Path(self.store.location) if self.store.local_path else Path(os.environ.get("WANDB_DIR", "."))
-        tracker = Tracker(
+        tracker = self.tracker = Tracker(
             backend.accelerator, backend.config, local, PurePath(self.store.location).name, record.wandb_id
         )
         self.stack.callback(lambda: tracker.close(self.summary))
@@ -162,7 +170,15 @@ class _Run:
 
     def _write_results(self, parts: Parts, outcome: Outcome) -> dict[str, Any]:
         self.check_lock()
-        return write_results(self.folder, parts, outcome, built_here=self.objects.model is None)
+        summary = write_results(self.folder, parts, outcome, built_here=self.objects.model is None)
+        validation = summarise(outcome.answers, outcome.progress.step) if outcome.answers else None
+        if parts.config.log.report:
+            write_report(self.folder, parts, validation)
+        if validation and outcome.answers:
+            self.tracker.log_media(validation, partial(samples, outcome.answers))
+        if parts.config.log.wandb.artifact:
+            self.tracker.log_model(self.store, summary)
+        return summary
 
     def _already_finished(self, parts: Parts, summary: dict[str, Any]) -> Result:
         log.info(

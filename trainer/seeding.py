@@ -36,6 +36,7 @@ class Stream(IntEnum):
     CUTOUT = 14
     ERASE = 15
     MIX = 16
+    CALIBRATION = 17
 
 
 def _mix(bits: Bits) -> Bits:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -15,6 +15,12 @@ from trainer.errors import UserError
 Measure: TypeAlias = Callable[[Any, Any], Any]
 
 
+class AnswerTaker(Protocol):
+    def begin(self) -> None: ...
+
+    def add(self, indices: np.ndarray, logits: Tensor) -> None: ...
+
+
 @dataclass(frozen=True)
 class Task:
     loss: Measure
@@ -22,6 +28,8 @@ class Task:
     val_measures: Mapping[str, Measure]  # the loss among them
     # Takes the loss, the outputs and the inputs, and gives the loss to train on.
     teacher: nn.Module | None = None
+    # Is told of the last validation's scores, for the report.
+    answers: AnswerTaker | None = None
 
     def objective(self, outputs: Any, inputs: Any, targets: Any) -> Tensor:
         loss = mean_of(self.loss(outputs, targets))

@@ -115,6 +115,7 @@ class Backend(ABC):
 
     def end_step(self, step: int) -> None:
         self._update(step)
+        self.buffers.end_step()
         if self.average:
             self.average.update(step)
 

@@ -30,6 +30,7 @@ class StepBuffers:
         self._at_start: dict[str, Tensor] = {}
         self._result: dict[str, Tensor] = {}
         self._done = 0
+        self._shared = [n for n in self.finite if getattr(self._places[n][0], "shares_buffers_each_step", False)]
 
     def local(self) -> dict[str, Tensor]:
         return {name: getattr(module, attribute) for name, (module, attribute) in self._places.items()}
@@ -59,14 +60,19 @@ class StepBuffers:
                     torch._foreach_lerp_(means, values, 1 / self._done)
         _copy(current, self._result if slot.last else self._at_start)
 
+    def end_step(self) -> None:
+        """A module that reads its buffers in training asks for the run's mean at each step."""
+        if self._shared and self._world.processes > 1:
+            own = self.local()
+            self.load(self.mean_of({name: own[name] for name in self._shared}))
+
     def whole(self) -> dict[str, Tensor]:
         """A copy of the run's buffers: the mean over all slots. Every process must call this."""
         return self.mean_of(self.local())
 
     def mean_of(self, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
         values = _clones(own)
-        if self._world.processes > 1 and self.finite:
-            parts = [values[name] for name in self.finite]
+        if self._world.processes > 1 and (parts := [values[name] for name in self.finite if name in values]):
             total = self._world.sum(torch.cat([part.cpu().double().flatten() for part in parts]) * self._weight)
             for part, mean in zip(parts, total.split([part.numel() for part in parts]), strict=True):
                 part.copy_(mean.view(part.shape))

@@ -1,17 +1,21 @@
 """Weights & Biases, through Accelerate's tracker. Only the first process talks to it."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 
+from trainer.backend.tracked_results import media
 from trainer.config import Config
 from trainer.config.schema import WandbConfig
 from trainer.errors import UserError
 from trainer.messages import first_line, log
+from trainer.report.run_folder import CONFIG, EMA_WEIGHTS, WEIGHTS
+from trainer.report.validation import Example, Validation
+from trainer.storage import Store
 
 _DEFAULT_PROJECT = "portable-trainer"
 _MODES = {"online": "online", "run": "online", "offline": "offline", "dryrun": "offline", "disabled": "disabled"}
@@ -98,6 +102,33 @@ class Tracker:
         if self._run is not None:
             with self._giving_up_on_failure():
                 self._accelerator.log({key: value for key, value in row.items() if key != "time"})
+
+    def log_media(self, validation: Validation, samples: Callable[[], list[Example]]) -> None:
+        if self._run is not None:
+            with self._doing_without("the confusion matrix and the predictions"):
+                self._run.log({"step": validation.step, **media(validation, samples())})
+
+    def log_model(self, store: Store, summary: Mapping[str, Any]) -> None:
+        if self._run is None:
+            log.warning("log.wandb.artifact is set, but W&B is not logging. The weights are in the run's folder.")
+            return
+        import wandb
+
+        with self._doing_without("the model"):
+            scores = {key: value for key, value in summary.items() if key.startswith(("val_", "test_", "steps"))}
+            artifact = wandb.Artifact(f"model-{self._id}", "model", metadata=scores)
+            for name in sorted({WEIGHTS, EMA_WEIGHTS, CONFIG} & set(store.entries())):
+                with artifact.new_file(name, "wb") as file:
+                    file.write(store.read(name))
+            self._run.log_artifact(artifact)
+
+    @contextmanager
+    def _doing_without(self, what: str) -> Iterator[None]:
+        """These need a writable folder for W&B's own copies, which a container may lack."""
+        try:
+            yield
+        except Exception as error:
+            log.warning(f"W&B has not taken {what} ({first_line(error)}). The run's folder has everything.")
 
     def close(self, summary: Mapping[str, Any] | None) -> None:
         """`summary` is None for a run that did not reach its end."""

@@ -93,6 +93,11 @@ def join(config: BackendConfig) -> World:
     return World(place.rank, place.processes, place.local_rank, cores, device, *groups)
 
 
+def alone() -> World:
+    """For a command that one process carries out on the CPU, whatever has started it."""
+    return World(0, 1, 0, usable_cores(), torch.device("cpu"), None, None)
+
+
 def _share_of_cores(place: Placement) -> int:
     """mpirun and srun may have bound each process to cores of its own."""
     cores = usable_cores()

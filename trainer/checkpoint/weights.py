@@ -20,6 +20,7 @@ from trainer.config import Config, flattened, updated
 from trainer.errors import UserError
 from trainer.messages import log, some_of
 from trainer.models.state import own_tensors, plain_name, state_tensors
+from trainer.quantize import RANGES
 from trainer.report.run_folder import SUMMARY, WEIGHTS
 from trainer.storage import Store, open_store
 
@@ -76,6 +77,8 @@ def _from_checkpoint(store: Store, folder: str) -> Weights:
 
 
 def _from_file(content: bytes, origin: str) -> Weights:
+    if origin.lower().endswith((".onnx", ".pt2")):
+        raise UserError(f"{origin} is an export, which is for inference alone. Name the run that it came from.")
     if content[8:9] != b"{" or content.startswith(b"PK"):  # safetensors: a length, then JSON
         return Weights(origin, _from_state_dict(content, origin))
     try:
@@ -130,6 +133,8 @@ def apply_weights(model: nn.Module, weights: Weights, classes: list[str] | None)
     """Loads what fits by name and shape, and says what did not."""
     targets = state_tensors(model)
     offered = _unwrapped(weights.tensors, targets)
+    if f"{RANGES}.low" not in targets.keys() & offered.keys():  # between float and int8, the ranges are no loss
+        targets, offered = ({k: v for k, v in part.items() if not k.startswith(RANGES)} for part in (targets, offered))
     head = _head(model, len(classes)) if classes else []
     # A head of the right size is still the wrong one if its rows stand for other classes.
     renamed = weights.classes is not None and weights.classes != classes

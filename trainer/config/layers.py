@@ -45,14 +45,14 @@ def gather(*layers: ConfigLike) -> Settings:
     flat = list(_in_order(layers))
     merged: Settings = {}
     for layer in flat:
-        if not _is_override(layer):
+        if not is_override(layer):
             merge(merged, _read_layer(layer))
     for name, text in sorted(os.environ.items()):
         if name.startswith(ENV_PREFIX):
             key = name.removeprefix(ENV_PREFIX).lower().replace("__", ".")
             merge(merged, _read_override(key, text, f"the variable {name}"))
     for layer in flat:
-        if _is_override(layer):
+        if is_override(layer):
             key, _, text = str(layer).partition("=")
             merge(merged, _read_override(key.strip(), text, "the command line"))
     return merged
@@ -95,7 +95,7 @@ def _in_order(layers: Any) -> Iterator[Any]:
         yield from _in_order(layer) if isinstance(layer, list | tuple) else [layer]
 
 
-def _is_override(layer: Any) -> bool:
+def is_override(layer: Any) -> bool:
     return isinstance(layer, str) and "=" in layer and not os.path.isfile(layer)  # noqa: PTH113 (long text is no error)
 
 

@@ -128,6 +128,12 @@ class EmaConfig(Section):
     warmup: bool = False
 
 
+class QuantizeConfig(Section):
+    mode: Literal["float", "qat", "calibration", "int8"] = "float"
+    momentum: Share = 0.1
+    calibration_samples: Count = 1024
+
+
 class OptimConfig(Section):
     selector = "name"
     variants = {
@@ -339,10 +345,12 @@ class WandbConfig(Section):
     name: Text | None = None
     tags: tuple[Text, ...] = ()
     timeout_seconds: Positive = 20
+    artifact: bool = False
 
 
 class LogConfig(Section):
     every_steps: Count = 20
+    report: bool = True
     wandb: WandbConfig = WandbConfig()
 
 
@@ -357,6 +365,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     ema: EmaConfig = EmaConfig()
     distill: DistillConfig = DistillConfig()
+    quantize: QuantizeConfig = QuantizeConfig()
     eval: EvalConfig = EvalConfig()
     backend: BackendConfig = BackendConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

@@ -59,11 +59,15 @@ class Traits(NamedTuple):
 def decode(file: Encoded, name: str | None = None, alpha: str = "drop") -> np.ndarray:
     """Upright, height x width x 1 or 3, uint8. `alpha` is white or black to lay the image on that."""
     with _opened(file, name) as image:
-        image.load()
-        if (turn := _UPRIGHT.get(_orientation(image))) is not None:
-            image = image.transpose(turn)
-        opacity = _opacity(image) if alpha in _BACKGROUNDS else None
-        pixels = _colours(image)
+        return pixels_of(image, alpha)
+
+
+def pixels_of(image: Image.Image, alpha: str) -> np.ndarray:
+    image.load()
+    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
+    opacity = _opacity(image) if alpha in _BACKGROUNDS else None
+    pixels = _colours(image)
     if opacity is None:
         return pixels
     share = opacity[..., None].astype(np.uint16)

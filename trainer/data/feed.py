@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from trainer.data.order import Order, Request
 from trainer.data.shared_memory import packed, unpacked
+from trainer.data.source import Source
 from trainer.errors import TrainerError
 from trainer.resources import usable_cores
 from trainer.signals import ignore_stop_signals
@@ -47,6 +48,7 @@ class Data:
     order: Order
     labels: np.ndarray | None  # of the training samples
     test: Feed | None = None
+    val_source: Source | None = None
     left_out: list[dict[str, str]] = field(default_factory=list)  # the unreadable images
     # What the settings left on auto came to, by config key.
     resolved: dict[str, Any] = field(default_factory=dict)

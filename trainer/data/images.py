@@ -76,6 +76,7 @@ def prepare_images(
         train=feeds["train"],
         val=feeds.get("val"),
         test=feeds.get("test"),
+        val_source=splits.sources.get("val"),
         classes=train.classes,
         labels=train.labels,
         order=make_order(config, len(train), train.labels),

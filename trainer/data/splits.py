@@ -78,7 +78,7 @@ def open_splits(config: Config, strict: bool = True) -> Splits:
     elif settings.test is not None:
         add("test", _first_of(open_location(settings.test, "data.test", config), "test", "val"))
     if "val" not in splits.sources and settings.holdout:
-        splits.sources["train"], splits.sources["val"] = _hold_out(splits.train, settings.holdout)
+        splits.sources["train"], splits.sources["val"] = hold_out(splits.train, settings.holdout)
     splits.fingerprints()  # made once, and sent to the node's other processes with the sources
     return splits
 
@@ -130,7 +130,7 @@ def _match(source: Source, train: Source, split: Split) -> None:
     source.classes = train.classes
 
 
-def _hold_out(source: Source, share: float) -> tuple[Source, Source]:
+def hold_out(source: Source, share: float) -> tuple[Source, Source]:
     """The same share of each class. The choice ignores the run's seed, so that seeds are compared on one split."""
     shuffled = permutation(derive(0, Stream.HOLDOUT), len(source))
     by_class = shuffled[np.argsort(source.labels[shuffled], kind="stable")]

@@ -23,6 +23,7 @@ RECORD, CONFIG, METRICS, WEIGHTS, SUMMARY = FILES = (
     "summary.json",
 )
 UNREADABLE, ENVIRONMENT, CELL, EMA_WEIGHTS = "unreadable.json", "environment.json", "cell.json", "model-ema.safetensors"
+REPORT, VALIDATION = "report.html", "val-answers.json"
 _WEIGHTS_FORMAT_VERSION = 1
 
 
@@ -77,9 +78,13 @@ class RunFolder:
         return _strict(summary)
 
     def read_summary(self) -> dict[str, Any] | None:
-        with suppress(ValueError):  # an unreadable one is made again from the last checkpoint
-            summary = json.loads(self.store.read(SUMMARY) or b"null")
-            return summary if isinstance(summary, dict) and isinstance(summary.get("steps"), int) else None
+        summary = self.read_json(SUMMARY)  # an unreadable one is made again from the last checkpoint
+        return summary if summary and isinstance(summary.get("steps"), int) else None
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        with suppress(ValueError):
+            content = json.loads(self.store.read(name) or b"null")
+            return content if isinstance(content, dict) else None
         return None
 
 

@@ -36,7 +36,7 @@ def open_folder(root: Path, config: DataConfig) -> Found:
 def holds_class_folders(root: Path) -> bool:
     """Looks only as far as the first image of two classes."""
     for parent in _split_folders(root).values() or [root]:
-        filled = (folder for folder in folders_in(parent) if any(_images_in(folder.path, (), in_order=False)))
+        filled = (folder for folder in folders_in(parent) if any(images_in(folder.path, in_order=False)))
         if next(filled, None) and next(filled, None):
             return True
     return False
@@ -57,13 +57,13 @@ def _open_classes(root: Path, config: DataConfig) -> Source:
 
     def paths() -> Iterator[str]:
         for name in sorted(folders):
-            for path in (path for folder in folders[name] for path in _images_in(folder, ())):
+            for path in (path for folder in folders[name] for path in images_in(folder)):
                 counts[name] += 1
                 yield path
 
     files = Files(root, paths())
     classes = sorted_classes(name for name, count in counts.items() if count)
-    loose = [entry.name for entry in entries_in(root) if _is_image(entry)]
+    loose = [entry.name for entry in entries_in(root) if is_image(entry)]
     if not classes:
         kind = UnlabelledError if loose else UserError
         raise kind(
@@ -107,25 +107,25 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _is_image(entry: os.DirEntry[str]) -> bool:
+def is_image(entry: os.DirEntry[str] | Path) -> bool:
     try:
         if entry.name.lower().endswith(IMAGE_EXTENSIONS):
-            return entry.is_file() or (entry.is_symlink() and not os.path.exists(entry.path))  # noqa: PTH110
+            return entry.is_file() or (entry.is_symlink() and not os.path.exists(entry))  # noqa: PTH110
         if not entry.is_file():
             return False
-        with open(entry.path, "rb", buffering=0) as file:  # noqa: PTH123
+        with open(entry, "rb", buffering=0) as file:  # noqa: PTH123
             return SIGNATURE.match(file.read(16)) is not None
     except OSError:
         return entry.name.lower().endswith(IMAGE_EXTENSIONS)
 
 
-def _images_in(folder: str, parents: tuple[Path, ...], in_order: bool = True) -> Iterator[str]:
+def images_in(folder: str, parents: tuple[Path, ...] = (), in_order: bool = True) -> Iterator[str]:
     real = Path(folder).resolve()
     # A link back to this folder or to one above it would list images twice, or under other classes.
     if any(parent.is_relative_to(real) for parent in parents):
         return
     for entry in entries_in(folder) if in_order else _scan(folder):
-        if _is_image(entry):
+        if is_image(entry):
             yield entry.path
         elif _is_folder(entry):
-            yield from _images_in(entry.path, (*parents, real), in_order)
+            yield from images_in(entry.path, (*parents, real), in_order)

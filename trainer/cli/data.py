@@ -1,0 +1,40 @@
+"""`trainer data`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from trainer.api import with_data
+from trainer.cli.options import AsJson, Layers
+from trainer.config import load_config
+from trainer.errors import UserError
+
+
+def check(layers: Layers = None, as_json: AsJson = False) -> None:
+    """Read every image, and print counts, sizes, modes, mean and std, unreadable files and duplicates."""
+    config = with_data(load_config(layers or []))
+    from trainer.data.check import check_data
+    from trainer.report.data_check import as_text
+
+    found = check_data(config)
+    print(json.dumps(found) if as_json else as_text(found))
+    if found["problems"]:
+        raise UserError("\n".join(found["problems"]))
+
+
+def show(
+    layers: Layers = None,
+    out: Annotated[Path, typer.Option(help="The PNG file to write.")] = Path("samples.png"),
+    count: Annotated[int, typer.Option(min=1, max=256, help="How many samples.")] = 32,
+    split: Annotated[Literal["train", "val", "test"], typer.Option(help="Only training augments.")] = "train",
+) -> None:
+    """Draw labelled samples as the model gets them, and print the picture's path."""
+    config = with_data(load_config(layers or []))
+    if out.suffix.lower() != ".png":
+        raise UserError(f"--out is {out}, and the picture is a PNG. End the name in .png.")
+    from trainer.inspection import show_data
+
+    show_data(config, split, count, out)
+    print(out)

@@ -1,0 +1,153 @@
+"""The commands that take a trained model."""
+
+import glob
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from trainer.api import on_every_process
+from trainer.backend.launcher import Placement, placement
+from trainer.cli.options import AsJson
+from trainer.config import Config
+from trainer.config.layers import is_override
+from trainer.errors import UserError
+from trainer.messages import log
+
+if TYPE_CHECKING:
+    from trainer.inference.classifier import Prediction
+
+Run = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run, a checkpoint, a file of weights, an export, or a pretrained model.")
+]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Such as data.source=photos/.")]
+Weights = Annotated[Literal["last", "best", "ema"], typer.Option(help="Which of a run's weights.")]
+
+
+def evaluate(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN] [key=value ...]", help="A run, a file of weights, an export or a pretrained model."
+        ),
+    ] = None,
+    weights: Weights = "last",
+    split: Annotated[Literal["train", "val", "test"], typer.Option(help="Which images to score.")] = "val",
+) -> None:
+    """Score a trained model, and print loss, top-1, top-5, and each class's precision and recall as JSON.
+
+    \b
+    trainer eval runs/flowers --weights best
+    trainer eval flowers.onnx data.source=more-photos/
+    trainer eval timm/resnet18.a1_in1k data.source=imagenet/ backend.processes=8
+    """
+    layers = list(words or [])
+    run = layers.pop(0) if layers and not _is_setting(layers[0]) else None
+    found = on_every_process(
+        partial(_evaluate, run=run, layers=layers, weights=weights, split=split), layers, trains=False
+    )
+    if placement().rank == 0:
+        print(json.dumps(found))
+
+
+def _evaluate(config: Config, run: str | None, layers: list[str], weights: Any, split: Any) -> dict[str, Any]:
+    from trainer.evaluation import evaluate_trained
+
+    return evaluate_trained(config.backend, run, layers, weights, split)
+
+
+def predict(
+    run: Run,
+    words: Annotated[
+        list[str], typer.Argument(metavar="IMAGE_OR_FOLDER ... [key=value ...]", help="Files, folders and patterns.")
+    ],
+    top_k: Annotated[int, typer.Option(min=1, help="How many labels an image gets.")] = 1,
+    output: Annotated[Literal["csv", "json"], typer.Option("--format")] = "csv",
+    weights: Weights = "last",
+    batch_size: Annotated[int, typer.Option(min=1)] = 64,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 2 if any image was unreadable.")] = False,
+) -> None:
+    """Label images, and print CSV: path,label,probability."""
+    layers = [word for word in words if is_override(word) and "/" not in word.partition("=")[0] and not _exists(word)]
+    paths = [word for word in words if word not in layers]
+    if absent := [path for path in paths if not _exists(path)]:
+        raise UserError(f"{absent[0]} does not exist, and matches nothing. Name images, folders or patterns.")
+    from trainer.backend.world import choose_device
+    from trainer.inference.finding import find_images
+    from trainer.inference.settings import ask
+    from trainer.report.predictions import write_csv, write_json
+
+    if not any(any(find_images(path)) for path in paths):
+        raise UserError(f"There are no images in {', '.join(paths) or 'the command'}. Name images or their folder.")
+    asked = ask(run, layers, weights)
+    if asked.config.quantize.mode != "float" or asked.config.backend.processes not in ("auto", 1):
+        raise UserError("predict runs the model as it is, in one process. For int8, export it, and name that file.")
+    precision = "fp32" if asked.config.backend.precision == "auto" else None  # as trainer.load and exports compute
+    classifier = asked.classifier(choose_device(asked.config.backend, Placement()), precision)
+    counts = [0, 0]
+    predictions = _noting_failures(classifier.stream(paths, top_k, batch_size), counts)
+    classifier.described()
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a file's name need not be text
+    (write_csv if output == "csv" else write_json)(predictions, sys.stdout)
+    if counts[1]:
+        message = f"{counts[1]:,} of {sum(counts):,} images cannot be read, and have no label."
+        if strict or not counts[0]:
+            raise UserError(f"{message} Replace or remove them.")
+        log.warning(message)
+
+
+def _noting_failures(predictions: Iterable["Prediction"], counts: list[int]) -> Iterator["Prediction"]:
+    for prediction in predictions:
+        counts[prediction.error is not None] += 1
+        if prediction.error:
+            log.warning(f"Cannot read {prediction.path}: {prediction.error}.")
+        yield prediction
+
+
+def export(
+    run: Run,
+    out: Annotated[Path, typer.Option(help="The file to write.")],
+    overrides: Overrides = None,
+    kind: Annotated[Literal["onnx", "pt2"] | None, typer.Option("--format", help="Default: by --out's ending.")] = None,
+    int8: Annotated[bool, typer.Option("--int8", help="With the run's own ranges, or else calibrated.")] = False,
+    weights: Weights = "last",
+    as_json: AsJson = False,
+) -> None:
+    """Write ONNX or torch.export, load the file again, and print its accuracy, size and latency."""
+    named = {".onnx": "onnx", ".pt2": "pt2"}.get(out.suffix.lower())
+    if not (chosen := kind or named) or (named and named != chosen):
+        raise UserError(f"--out is {out}. End it in .onnx or .pt2, as --format says if it is given.")
+    from trainer.export.command import export as write
+    from trainer.inference.settings import ask
+    from trainer.report.text import export_as_text
+
+    asked = ask(run, overrides or [], weights)
+    found = write(asked, chosen, int8 or asked.config.quantize.mode != "float", out.expanduser())
+    print(json.dumps(found) if as_json else export_as_text(found))
+
+
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN ...", help="Several are drawn over each other.")],
+    out: Annotated[str | None, typer.Option(help="Default: report.html, in the run's folder if there is one.")] = None,
+) -> None:
+    """Write one self-contained web page about some runs, and print its path."""
+    from trainer.reporting import write_report
+
+    print(write_report(runs, out))
+
+
+def _is_setting(word: str) -> bool:
+    return (is_override(word) and not _exists(word) and "://" not in word.partition("=")[0]) or word.endswith(
+        (".yaml", ".yml")
+    )
+
+
+def _exists(word: str) -> bool:
+    path = os.path.expanduser(word)  # noqa: PTH111
+    return os.path.lexists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH207

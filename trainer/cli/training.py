@@ -1,0 +1,82 @@
+"""The commands that train, or look at how training would go."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trainer.api import fit_for_summary, on_every_process, with_data
+from trainer.backend.launch_settings import follow_launcher
+from trainer.backend.launcher import Placement, placement
+from trainer.cli.options import AsJson, Layers
+from trainer.config import Config
+from trainer.errors import RunError, UserError
+
+_STRATEGIES = ("ddp", "zero1", "zero2", "zero3", "fsdp")
+
+
+def train(layers: Layers = None) -> None:
+    """Train a model, and print the run's summary as JSON. The same command again resumes the run.
+
+    \b
+    trainer train digits
+    trainer train digits backend/zero3 backend.processes=2
+    trainer train data.source=photos/ model.name=resnet18 train.epochs=30
+    """
+    summary = fit_for_summary(layers or [])
+    if placement().rank == 0:
+        print(json.dumps(summary))
+
+
+def env(as_json: AsJson = False) -> None:
+    """Print versions, devices, CPU and memory, and which backends and precisions work here."""
+    from trainer.backend.environment import describe
+    from trainer.backend.world import choose_device
+    from trainer.report.text import environment_as_text
+
+    facts = describe(choose_device(Config().backend, Placement()), try_deepspeed=True)
+    print(json.dumps(facts) if as_json else environment_as_text(facts))
+
+
+def profile(
+    layers: Layers = None,
+    steps: Annotated[int, typer.Option(min=1, help="Steps to measure.")] = 10,
+    warmup: Annotated[int, typer.Option(min=1, help="Steps before those, which do not count.")] = 3,
+    trace: Annotated[Path | None, typer.Option(help="Also write a Chrome trace to this JSON file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time a step's phases and the model's modules. No run is written."""
+    found = on_every_process(partial(_profile, warmup=warmup, steps=steps, trace=trace), layers or [])
+    from trainer.report.text import profile_as_text
+
+    if placement().rank == 0:
+        print(json.dumps(found) if as_json else profile_as_text(found))
+
+
+def _profile(config: Config, warmup: int, steps: int, trace: Path | None) -> dict[str, Any]:
+    from trainer import profiling
+
+    return profiling.profile(config, warmup, steps, trace)
+
+
+def verify(
+    layers: Layers = None,
+    backends: Annotated[str, typer.Option(help="Those to compare with one process.")] = ",".join(_STRATEGIES),
+    steps: Annotated[int, typer.Option(min=2, help="Steps of each run.")] = 4,
+    as_json: AsJson = False,
+) -> None:
+    """Check that each backend gives the same run and resumes another's, and recommend one. No run is written."""
+    chosen = list(dict.fromkeys(name.strip() for name in backends.split(",")))
+    if unknown := [name for name in chosen if name not in _STRATEGIES]:
+        raise UserError(f"--backends has {unknown[0]!r}. Name some of {','.join(_STRATEGIES)}, with commas between.")
+    config = with_data(follow_launcher(layers or []))
+    from trainer.report.verdicts import verdicts_as_text
+    from trainer.verify.layouts import verify
+
+    found = verify(config, chosen, steps)
+    if placement().rank == 0:
+        print(json.dumps(found) if as_json else verdicts_as_text(found), flush=True)
+    if not found["passed"]:
+        raise RunError("Not every layout gave the same run.")

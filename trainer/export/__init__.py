@@ -1,0 +1,1 @@
+"""A trained model as an ONNX or torch.export file, in float or int8."""

@@ -1,0 +1,121 @@
+"""`trainer export`: the file gets its name only once its own runtime has loaded and scored it."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.backend.world import alone
+from trainer.data import Request
+from trainer.data.source import Source, evenly_spaced
+from trainer.errors import RunError, UserError
+from trainer.export.writing import calibration, in_float, write_file
+from trainer.inference.classifier import Classifier
+from trainer.inference.loading import Trained
+from trainer.inference.scoring import score
+from trainer.inference.settings import Asked
+from trainer.inference.sources import open_split
+from trainer.messages import first_line, log
+
+_CPU = torch.device("cpu")
+_TOLERANCE = 1e-3  # of a batch's largest score
+_TIMED_BATCHES = (1, 32)
+_ROUNDS, _SECONDS_A_ROUND = 5, 0.1
+_NOTABLE_LOSS = 0.01
+
+
+def export(asked: Asked, kind: str, int8: bool, out: Path) -> dict[str, Any]:
+    if out.is_dir():
+        raise UserError(f"--out {out} is a folder. Name a file, such as {out / f'model.{kind}'}.")
+    plain = in_float(asked)
+    source = open_split(asked, "val", *plain.described())
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as folder:
+            # The float file is checked for an int8 export too: that tells a wrong graph from int8's own loss.
+            files = {f"{kind} float": Path(folder, f"float.{kind}")}
+            files |= {f"{kind} int8": Path(folder, f"int8.{kind}")} if int8 else {}
+            for name, path in files.items():
+                log.info(f"Exporting to {name}.")
+                write_file(asked, plain, kind, path, calibration(asked, plain) if name.endswith("int8") else None)
+            rows = _compare(asked, plain, files, kind, source)
+            path.replace(out)
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {first_line(error)}. Give --out another path.") from None
+    if (loss := rows[0]["val_top1"] - rows[-1]["val_top1"]) > _NOTABLE_LOSS:
+        remedy = "" if asked.trained.ranges else " Training on with quantize.mode=qat usually wins most of that back."
+        log.warning(f"In int8, top-1 is {100 * loss:.1f} points lower.{remedy}")
+    return {"file": str(out), "format": kind, "int8": int8, "threads": torch.get_num_threads(), "models": rows}
+
+
+def _compare(
+    asked: Asked, plain: Classifier, files: Mapping[str, Path], kind: str, source: Source
+) -> list[dict[str, Any]]:
+    assert isinstance(plain.model, nn.Module)
+    loaded = {name: Trained(name, export=(path, kind)).classifier(_CPU) for name, path in files.items()}
+    sizes = {name: path.stat().st_size for name, path in files.items()}
+    sizes["pytorch float"] = sum(value.nbytes for value in (*plain.model.parameters(), *plain.model.buffers()))
+    twin = _Twin(plain, loaded[f"{kind} float"])
+    scored = {"pytorch float": replace(plain, model=twin.both)} | loaded
+    latencies = _latencies({"pytorch float": plain} | loaded, source)
+    rows = []
+    for name, classifier in scored.items():
+        log.info(f"Scoring {name} on {len(source):,} images.")
+        scores = {f"val_{key}": value for key, value in score(classifier, source, asked.config, alone())[0].items()}
+        rows.append({"name": name, **scores, "bytes": sizes[name], "latency_ms": latencies[name]})
+    rows[1]["largest_difference"] = twin.largest
+    if kind == "onnx" and "onnx int8" in files:
+        from trainer.export.onnx_file import convolutions
+
+        rows[-1]["int8_convolutions"], rows[-1]["convolutions"] = convolutions(files["onnx int8"])
+    return rows
+
+
+class _Twin:
+    """Holds the exported model to the trained one's scores, for every validation image."""
+
+    def __init__(self, trained: Classifier, exported: Classifier) -> None:
+        self._trained, self._exported, self.largest = trained, exported, 0.0
+
+    def both(self, inputs: Tensor) -> Tensor:
+        expected = self._trained(inputs)
+        difference = (self._exported(inputs) - expected).abs().max().item()
+        if not difference <= _TOLERANCE * max(1.0, expected.abs().max().item()):
+            raise RunError(
+                f"The exported model's scores differ from the trained one's by {difference:.3g}, so no file is "
+                "written. In eval mode, its forward pass must draw no random numbers, and keep no state."
+            )
+        self.largest = max(self.largest, difference)
+        return expected
+
+
+def _latencies(classifiers: Mapping[str, Classifier], source: Source) -> dict[str, dict[str, float]]:
+    """Medians in milliseconds, by batch size. The models take turns, so that a busy spell slows them alike."""
+    feed = next(iter(classifiers.values())).described()[1].feed(source, 0, _CPU)
+    found: dict[str, dict[str, float]] = {name: {} for name in classifiers}
+    for size in _TIMED_BATCHES:
+        indices = np.resize(evenly_spaced(len(source), size), size)
+        [(inputs, _)] = feed.batches([Request(0, indices)])
+        times: dict[str, list[float]] = {name: [] for name in classifiers}
+        for _ in range(_ROUNDS):
+            for name, classifier in classifiers.items():
+                times[name] += _timed(classifier, inputs.contiguous())
+        for name, seconds in times.items():
+            found[name][str(size)] = 1000 * statistics.median(seconds)
+    return found
+
+
+def _timed(classifier: Classifier, inputs: Tensor) -> list[float]:
+    moments = [time.perf_counter()]
+    while len(moments) < 3 or (moments[-1] - moments[0] < _SECONDS_A_ROUND and len(moments) < 20):
+        classifier(inputs)
+        moments.append(time.perf_counter())
+    return [end - start for start, end in pairwise(moments[1:])]  # the first warms the caches

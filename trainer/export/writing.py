@@ -1,0 +1,57 @@
+"""From a trained model to a file of either format."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.data import Request
+from trainer.errors import UserError
+from trainer.export.graph import Graph, Int8
+from trainer.inference.classifier import Classifier
+from trainer.inference.runtimes import metadata_for
+from trainer.inference.settings import Asked
+from trainer.inference.sources import open_split
+from trainer.messages import log
+from trainer.seeding import Stream, derive, permutation
+
+_CALIBRATION_BATCH = 32
+
+
+def in_float(asked: Asked) -> Classifier:
+    if asked.trained.export:
+        raise UserError(f"{asked.trained.origin} is already exported. Name the run that it came from.")
+    return asked.trained.classifier(torch.device("cpu"), asked.model, rounding=False)
+
+
+def write_file(asked: Asked, classifier: Classifier, kind: str, path: Path, int8: Int8 | None) -> None:
+    classes, preprocessing = classifier.described()
+    assert isinstance(classifier.model, nn.Module)
+    metadata = metadata_for(classes, preprocessing.model_dump(), bool(int8), asked.trained.holdout)
+    graph = Graph(classifier.model, preprocessing.shape, metadata)
+    if kind == "onnx":
+        from trainer.export.onnx_file import write
+    else:
+        from trainer.export.pt2_file import write
+    write(graph, path, int8)
+
+
+def calibration(asked: Asked, classifier: Classifier) -> Int8:
+    """On training images, preprocessed as for validation. Never on those that the result is scored on."""
+    classes, preprocessing = classifier.described()
+    source = open_split(asked, "train", classes, preprocessing)
+    learnt = None if asked.config.quantize.mode == "calibration" else asked.trained.ranges
+    chosen = permutation(derive(0, Stream.CALIBRATION), len(source))[: asked.config.quantize.calibration_samples]
+    requests = [Request(0, part) for part in np.array_split(chosen, math.ceil(len(chosen) / _CALIBRATION_BATCH))]
+    ranges = "the run's own ranges, and for any that it lacks, " if learnt else ""
+    log.info(f"int8 takes {ranges}the ranges of {len(chosen):,} training images.")
+
+    def batches() -> Iterator[Tensor]:
+        with closing(preprocessing.feed(source, 0, torch.device("cpu")).batches(requests)) as fed:
+            yield from (batch.inputs for batch in fed)
+
+    return Int8(batches, learnt)

@@ -1,0 +1,84 @@
+"""From a run, a file or a pretrained model's name to a classifier."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from trainer.checkpoint.format import RunRecord
+from trainer.checkpoint.weights import Weights, load_exactly
+from trainer.config.schema import ModelConfig, QuantizeConfig
+from trainer.errors import UserError
+from trainer.inference.classifier import Classifier
+from trainer.inference.preprocessing import Preprocessing
+from trainer.inference.rebuild import is_published, published, rebuild
+from trainer.inference.runtimes import Holdout, format_of, open_export
+from trainer.inference.stored import Choice, read_stored
+from trainer.quantize import RANGES, simulate_int8
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What is known of a model before it is built. It has weights, or is an exported file."""
+
+    origin: str
+    weights: Weights | None = None
+    record: RunRecord | None = None
+    export: tuple[Path, str] | None = None
+    aliases: dict[str, int] = field(default_factory=dict)  # other names of its classes
+
+    @property
+    def ranges(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The lowest and highest values that quantized training or calibration has found."""
+        tensors = self.weights.tensors if self.weights else {}
+        return (tensors[f"{RANGES}.low"], tensors[f"{RANGES}.high"]) if f"{RANGES}.low" in tensors else None
+
+    @property
+    def holdout(self) -> Holdout | None:
+        """How the run would have split its source, if that had no validation split."""
+        if self.export:
+            return open_export(*self.export).holdout
+        if not (self.record and "val" in self.record.data and self.record.config["data.holdout"]):
+            return None
+        train, val = self.record.data["train"], self.record.data["val"]
+        share = self.record.config["data.holdout"]
+        return Holdout(share=share, samples=train.samples + val.samples, fingerprint=val.fingerprint)
+
+    def classifier(
+        self, device: torch.device, model: nn.Module | ModelConfig | None = None, rounding: bool = True
+    ) -> Classifier:
+        """Without `rounding`, a quantized run computes in float. An exported file runs on the CPU."""
+        if self.export:
+            exported = open_export(*self.export)
+            return Classifier(
+                exported.run, exported.classes, Preprocessing.of(exported.preprocessing, self.origin), self.origin
+            )
+        weights = self.weights
+        assert weights
+        preprocessing = Preprocessing.of(weights.preprocessing, self.origin) if weights.preprocessing else None
+        module = model if isinstance(model, nn.Module) else rebuild(weights, preprocessing, model)
+        if self.ranges and rounding and not hasattr(module, RANGES):
+            if not preprocessing:
+                raise UserError(
+                    f"{self.origin} is quantized, for inputs of an unknown shape. Pass the model that fit gave."
+                )
+            simulate_int8(module.cpu(), torch.zeros(2, *preprocessing.shape), QuantizeConfig(mode="qat"))
+        load_exactly(module, weights)
+        return Classifier(module.to(device).eval(), weights.classes, preprocessing, self.origin, device)
+
+
+def find_trained(location: str, choice: Choice = "last", model: ModelConfig | None = None) -> Trained:
+    """`model` has the arguments of a pretrained one."""
+    path = Path(location).expanduser()
+    if "://" not in location and not path.is_dir():
+        kind = format_of(path)
+        if choice != "last" and (kind or (not path.exists() and is_published(location))):
+            raise UserError(f"{location} holds one set of weights. For the {choice} ones, name a run's folder.")
+        if kind:
+            return Trained(location, export=(path, kind))
+        if not path.exists() and is_published(location):
+            weights, aliases = published((model or ModelConfig()).model_copy(update={"name": location}))
+            return Trained(location, weights, aliases=aliases)
+    stored = read_stored(location, choice)
+    return Trained(location, stored.weights, stored.record)

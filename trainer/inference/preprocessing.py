@@ -1,0 +1,65 @@
+"""How an image becomes a model's input, as weights and exports record it."""
+
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, ValidationError
+from torch import Tensor
+
+from trainer.config.schema import AugmentConfig
+from trainer.config.section import Count, Positive, Share
+from trainer.data.augment import BatchAugment, Normalise
+from trainer.data.geometry import Geometry
+from trainer.data.image_feed import ImageFeed, Reader
+from trainer.data.source import Source
+from trainer.errors import UserError
+
+
+class Preprocessing(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    image_size: tuple[Count, Count]
+    channels: Count
+    mean: tuple[float, ...]
+    std: tuple[Positive, ...]
+    eval_crop: Share | None = None
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    dtype: Literal["uint8", "float32"] = "uint8"
+    alpha: Literal["drop", "white", "black"] = "drop"
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    scale: Literal[1, 255] = 1
+
+    @classmethod
+    def of(cls, recorded: Any, origin: str) -> Self:
+        try:
+            return cls.model_validate(recorded)
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise UserError(f"The preprocessing in {origin} is damaged ({key}). Fetch or write it again.") from None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, *self.image_size
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.image_size, self.channels, self.eval_crop, interpolation=self.interpolation)
+
+    def normaliser(self, device: torch.device) -> Normalise:
+        unit = 255 / self.scale if self.dtype == "uint8" else None
+        return Normalise(self.mean, self.std, unit, self.channel_order == "bgr", device)
+
+    def resized(self, pixels: np.ndarray, name: str) -> Tensor:
+        self._check(pixels.dtype, name)
+        return self.geometry.apply(pixels, [])
+
+    def feed(self, source: Source, workers: int, device: torch.device) -> ImageFeed:
+        """The very code that fed the run's validation."""
+        self._check(source.dtype, "The data")
+        augment = BatchAugment(AugmentConfig(), self.normaliser(device), 0, len(source.classes))
+        return ImageFeed(Reader(source, self.geometry, 0), augment, workers, device)
+
+    def _check(self, dtype: np.dtype, name: str) -> None:
+        if dtype != self.dtype:
+            raise UserError(f"{name} has {dtype} values, and the model was trained on {self.dtype}. Give it the same.")

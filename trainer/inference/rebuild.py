@@ -1,0 +1,120 @@
+"""The module that some weights belong to, and pretrained models with their published classes."""
+
+import importlib.util
+import sys
+import sysconfig
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from torch import nn
+
+from trainer.cache import cache_folder
+from trainer.checkpoint.weights import Weights, load_exactly
+from trainer.config.schema import DataConfig, ModelConfig
+from trainer.errors import UserError
+from trainer.inference.preprocessing import Preprocessing
+from trainer.models import build_model, input_defaults
+from trainer.models.registry import make_factories_importable
+from trainer.models.state import state_tensors
+from trainer.seeding import globals_restored
+
+_SUBSETS = {1000: "imagenet-1k", 11821: "imagenet-12k", 21841: "imagenet-22k"}
+
+
+def rebuild(weights: Weights, preprocessing: Preprocessing | None, named: ModelConfig | None) -> nn.Module:
+    """`named` is the user's own word on the model, which takes the place of the recorded one."""
+    config = named or _recorded(weights)
+    shape = preprocessing.shape if preprocessing else None
+    args = dict(config.args)
+    if weights.model and weights.model.get("name") == config.name:
+        args = weights.model.get("args", {}) | args
+        config = config.model_copy(update={"stem": config.stem or weights.model.get("stem")})
+        # With their published weights, these two convert the inputs themselves.
+        if weights.model.get("pretrained") and config.name in ("googlenet", "inception_v3") and shape and shape[0] == 3:
+            args = {"transform_input": True} | args
+    plain = config.model_copy(update={"pretrained": False, "args": args})
+    with globals_restored():
+        model = build_model(plain, len(weights.classes) if weights.classes else None, shape, cache_folder(DataConfig()))
+    load_exactly(model, weights)
+    return model.eval()
+
+
+def _recorded(weights: Weights) -> ModelConfig:
+    if not weights.model:
+        raise UserError(
+            f"{weights.origin} does not say which model it is for. Set model.name, or in Python pass model= the module."
+        )
+    try:
+        config = ModelConfig.model_validate(weights.model)
+    except ValidationError:
+        raise UserError(f"The model's description in {weights.origin} is damaged. Set model.name.") from None
+    if ":" in config.name and not config.name.startswith("timm/") and not _is_own_code(config.name):
+        raise UserError(
+            f"{weights.origin} was built by {config.name}, which is not among your own modules, and a file may not "
+            f"choose the code that runs. If you trust it, set model.name={config.name}."
+        )
+    return config
+
+
+def _is_own_code(factory: str) -> bool:
+    """In the working folder or on PYTHONPATH. A module that is missing will be reported when it is imported."""
+    make_factories_importable()
+    name, _, attribute = factory.partition(":")
+    try:
+        if (spec := importlib.util.find_spec(name.partition(".")[0])) is None:
+            return True
+        if _is_installed(spec.origin or next(iter(spec.submodule_search_locations or ()), None)):
+            return False
+        home = getattr(getattr(importlib.import_module(name), attribute, None), "__module__", None)
+    except (ImportError, ValueError):
+        return True
+    # The module may have imported the name from anywhere.
+    return home is not None and not _is_installed(getattr(sys.modules.get(home), "__file__", None))
+
+
+def _is_installed(file: str | None) -> bool:
+    if file in (None, "built-in", "frozen"):
+        return True
+    path = Path(str(file)).resolve()
+    in_a_library = {"site-packages", "dist-packages"} & set(path.parts)
+    return bool(in_a_library) or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+
+
+def is_published(name: str) -> bool:
+    if name.startswith("timm/") or "/" in name or "." in name:
+        return name.startswith("timm/")
+    from trainer.models import vision
+
+    return name in vision.names()
+
+
+def published(config: ModelConfig) -> tuple[Weights, dict[str, int]]:
+    """A pretrained model as its makers evaluate it, and the other names that data sets give its classes."""
+    config = config.model_copy(update={"pretrained": True})
+    known = input_defaults(config)
+    if not (known.statistics and known.classes):
+        raise UserError(f"{config.name} has no published classifier. Fine-tune it first: trainer train finetune")
+    mean, std = known.statistics
+    preprocessing: dict[str, Any] = {"image_size": (known.size,) * 2, "channels": len(mean), "mean": mean, "std": std}
+    preprocessing |= {"eval_crop": known.eval_crop, "interpolation": known.interpolation}
+    with globals_restored():
+        model = build_model(config, known.classes, (len(mean), known.size, known.size), cache_folder(DataConfig()))
+    classes, aliases = _class_names(known.classes)
+    tensors = {name: tensor.detach() for name, tensor in state_tensors(model).items()}
+    return Weights(config.name, tensors, classes, preprocessing, config.model_dump(mode="json")), aliases
+
+
+def _class_names(count: int) -> tuple[list[str], dict[str, int]]:
+    numbers = {str(index): index for index in range(count)}
+    if count not in _SUBSETS:
+        return list(numbers), {}
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo(_SUBSETS[count])
+    synsets, full = info.label_names(), [info.index_to_description(index) for index in range(count)]
+    short = [names.partition(",")[0] for names in full]
+    uses = Counter(short)  # a crane is a bird, and a machine
+    classes = [name if uses[name] == 1 else f"{name} ({synset})" for name, synset in zip(short, synsets, strict=True)]
+    return classes, numbers | {name: index for names in (full, synsets) for index, name in enumerate(names)}

@@ -1,0 +1,129 @@
+"""Exported files, loaded in their own runtimes."""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile, ZipFile
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from trainer.config.section import Fraction
+from trainer.errors import UserError
+from trainer.messages import first_line
+
+SUFFIXES = {".onnx": "onnx", ".pt2": "pt2"}
+EXPORT_VERSION = 1
+PT2_METADATA = "portable-trainer.json"
+
+
+class Holdout(BaseModel):
+    """Tells the images that a run held out from those that it trained on, wherever they now are."""
+
+    share: Fraction
+    samples: int  # of both
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Exported:
+    run: Callable[[Tensor], Tensor]  # on the CPU
+    classes: list[str]
+    preprocessing: Any
+    holdout: Holdout | None
+
+
+def format_of(path: Path) -> str | None:
+    """By the content, where the name does not tell."""
+    if path.suffix.lower() in SUFFIXES or not path.is_file():
+        return SUFFIXES.get(path.suffix.lower())
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start.startswith(b"PK"):
+        return "pt2" if _pt2_metadata(path) else None
+    return "onnx" if start.startswith(b"\x08") and start[8:] != b"{" else None
+
+
+def metadata_for(
+    classes: list[str], preprocessing: Mapping[str, Any], int8: bool, holdout: Holdout | None
+) -> dict[str, str]:
+    described: dict[str, Any] = {
+        "classes": classes,
+        "preprocessing": preprocessing,
+        "int8": int8,
+        "format_version": EXPORT_VERSION,
+    }
+    described["holdout"] = holdout.model_dump() if holdout else None
+    return {"producer": "portable-trainer"} | {key: json.dumps(value) for key, value in described.items()}
+
+
+def open_export(path: Path, kind: str) -> Exported:
+    if not path.is_file():
+        raise UserError(f"{path} does not exist. Write it with: trainer export RUN --out {path}")
+    try:
+        run, metadata = (_open_onnx if kind == "onnx" else _open_pt2)(path)
+        if metadata.get("producer") != "portable-trainer":
+            raise UserError(f"{path} names no classes and preprocessing. Write it with `trainer export`.")
+        if (version := int(metadata["format_version"])) > EXPORT_VERSION:
+            raise UserError(f"{path} has the newer format version {version}. Upgrade portable-trainer.")
+        classes, preprocessing, held = (json.loads(metadata[key]) for key in ("classes", "preprocessing", "holdout"))
+        return Exported(run, [str(name) for name in classes], preprocessing, Holdout(**held) if held else None)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # each runtime has errors of its own
+        raise UserError(f"{path} is damaged, or not {kind} ({first_line(error)}). Export it again.") from None
+
+
+def onnx_session(path: Path, optimized_copy: Path | None = None) -> Any:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    # Idle threads would otherwise keep the cores from the image decoding between two batches.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.optimized_model_filepath = str(optimized_copy or "")
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _open_onnx(path: Path) -> tuple[Callable[[Tensor], Tensor], Mapping[str, str]]:
+    session = onnx_session(path)
+    name = session.get_inputs()[0].name
+
+    def run(images: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {name: images.contiguous().numpy()})[0])
+
+    return run, session.get_modelmeta().custom_metadata_map
+
+
+def _pt2_metadata(path: Path) -> dict[str, str]:
+    try:
+        with ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if name.endswith(f"/extra/{PT2_METADATA}")]
+            return json.loads(archive.read(names[0])) if names else {}
+    except BadZipFile:
+        if path.suffix.lower() in SUFFIXES:
+            raise
+        return {}
+
+
+def _open_pt2(path: Path) -> tuple[Callable[[Tensor], Tensor], Mapping[str, str]]:
+    if not (metadata := _pt2_metadata(path)):
+        return torch.nn.Identity(), metadata
+    if json.loads(metadata["int8"]):
+        load_torchao()
+    with warnings.catch_warnings(), path.open("rb") as file:
+        warnings.simplefilter("ignore")
+        module = torch.export.load(file).module()
+    return lambda images: module(images.contiguous()), metadata
+
+
+def load_torchao() -> None:
+    """It registers the quantized operators, and reports on GPU kernels that are of no use here."""
+    logging.getLogger("torchao").setLevel(logging.ERROR)
+    import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401

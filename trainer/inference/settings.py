@@ -1,0 +1,103 @@
+"""The config of a command that uses a trained model: the run's own, under what the user adds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from trainer.backend.hardware import runs_bf16
+from trainer.config import Config, flattened, load_config, updated
+from trainer.config.layers import gather
+from trainer.config.schema import ModelConfig
+from trainer.errors import UserError
+from trainer.inference.classifier import Classifier
+from trainer.inference.loading import Trained, find_trained
+from trainer.inference.stored import Choice
+from trainer.messages import log
+
+# Where the run's data is, and how it is read.
+_OF_THE_SOURCE = ("source", "val", "test", "holdout", "images", "labels", "subset", "encoding", "axes", "fill")
+_OF_ANY_SOURCE = ("screen", "max_unreadable", "cache_dir", "mirror")
+_PREPROCESSING = ("image_size", "channels", "mean", "std", "interpolation", "channel_order", "scale", "alpha", "dtype")
+_OF_USE = ("data.", "model.", "eval.batch_size", "backend.", "quantize.", "run.retry_seconds", "augment.eval_crop")
+
+
+@dataclass(frozen=True)
+class Asked:
+    trained: Trained
+    config: Config
+    given: frozenset[str]  # the keys that the user has set
+
+    @property
+    def model(self) -> ModelConfig | None:
+        return self.config.model if "model.name" in self.given else None
+
+    def classifier(self, device: torch.device, precision: str | None = None) -> Classifier:
+        """On auto, it computes in the run's own precision, and so gives the logged score."""
+        trained, mode, precision = self.trained, self.config.quantize.mode, precision or self.config.backend.precision
+        if mode == "qat" and not trained.ranges:
+            raise UserError(f"{trained.origin} has no int8 ranges to simulate. Set quantize.mode=int8 to calibrate it.")
+        if precision == "auto":
+            precision = trained.record.config["backend.precision"] if trained.record else "fp32"
+            if precision == "bf16" and not runs_bf16(device):
+                log.warning("The run was scored in bf16, which this device lacks. It now computes in fp32.")
+                precision = "fp32"
+        if precision != "fp32" and (trained.export or trained.ranges):
+            raise UserError(f"{trained.origin} has its own precision. Set backend.precision=auto.")
+        rounding = mode != "float" or "quantize.mode" not in self.given
+        return replace(trained.classifier(device, self.model, rounding), precision=precision)
+
+    @property
+    def on_its_own_data(self) -> bool:
+        record, data = self.trained.record, self.config.data
+        return bool(record and (record.config["data.source"], record.config["data.val"]) == (data.source, data.val))
+
+
+def ask(location: str | None, layers: Sequence[str], choice: Choice) -> Asked:
+    settings, own = gather(layers), load_config(layers)
+    if idle := [key for key, s in settings.items() if s.origin == "the command line" and not key.startswith(_OF_USE)]:
+        raise UserError(f"{idle[0]} applies to training alone. Remove it.")
+    if not (location := location or own.model.weights or (own.model.name if own.model.pretrained else None)):
+        raise UserError("There is no model. Name a run or an exported file, or set model.pretrained=true.")
+    trained = find_trained(location, choice, own.model)
+    values = flattened(own)
+    changes = {
+        key: values[f"data.{key}"]
+        for key in _PREPROCESSING
+        if values[f"data.{key}"] != "auto" and f"data.{key}" in settings
+    }
+    changes |= {"eval_crop": own.augment.eval_crop} if own.augment.eval_crop else {}
+    if changes or not (trained.export or (trained.weights and trained.weights.preprocessing)):
+        trained = _with_preprocessing(trained, changes)
+    inherited = {key: value for key, value in _inherited(trained, own).items() if key not in settings}
+    return Asked(trained, updated(own, inherited), frozenset(settings))
+
+
+def _inherited(trained: Trained, own: Config) -> dict[str, Any]:
+    if not trained.record:
+        return {}
+    recorded = flattened(updated(Config(), trained.record.config))
+    same_source = own.data.source in (None, recorded["data.source"])
+    keys = [f"data.{key}" for key in _OF_ANY_SOURCE + (_OF_THE_SOURCE if same_source else ())]
+    size = recorded["eval.batch_size"]
+    return {key: recorded[key] for key in keys} | {
+        "eval.batch_size": recorded["train.micro_batch_size"] if size == "auto" else size
+    }
+
+
+def _with_preprocessing(trained: Trained, changes: dict[str, Any]) -> Trained:
+    """To try another size, or to describe a plain state dict."""
+    if not trained.weights:
+        raise UserError(f"An exported file has its preprocessing fixed. Remove the {next(iter(changes))} key.")
+    if not changes:
+        return trained
+    values: dict[str, Any] = {"channels": 3} | (trained.weights.preprocessing or {}) | changes
+    if lacking := [key for key in ("image_size", "mean", "std") if key not in values]:
+        raise UserError(f"{trained.origin} records no preprocessing. Set data.{lacking[0]} as it was in training.")
+    for key, count in (("image_size", 2), ("mean", values["channels"]), ("std", values["channels"])):
+        listed = list(values[key]) if isinstance(values[key], list | tuple) else [values[key]]
+        if len(listed) not in (1, count):
+            raise UserError(f"data.{key} has {len(listed)} values. Give one, or {count}.")
+        values[key] = listed * (count // len(listed))
+    return replace(trained, weights=replace(trained.weights, preprocessing=values))

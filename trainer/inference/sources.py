@@ -1,0 +1,77 @@
+"""The labelled images that a trained model is scored or calibrated on."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from trainer.config import updated
+from trainer.data import open_splits
+from trainer.data.encoded import EncodedSource
+from trainer.data.formats import open_location
+from trainer.data.screening import screen
+from trainer.data.source import Source, Split
+from trainer.data.splits import HOLDOUT, hold_out
+from trainer.errors import UserError
+from trainer.inference.preprocessing import Preprocessing
+from trainer.inference.settings import Asked
+from trainer.messages import log, some_of
+
+_IN_PLACE_OF: dict[Split, tuple[Split, ...]] = {
+    "train": ("train",),
+    "val": ("val", "test", "train"),
+    "test": ("test", "val", "train"),
+}
+
+
+def open_split(asked: Asked, split: Split, classes: list[str] | None, preprocessing: Preprocessing) -> Source:
+    """Its labels are numbered as the model's classes are."""
+    reading = {
+        "data.alpha": preprocessing.alpha,
+        "data.dtype": "float32" if preprocessing.dtype == "float32" else "auto",
+    }
+    config, record = updated(asked.config, reading), asked.trained.record
+    settings = config.data
+    named = getattr(settings, split, None) if f"data.{split}" in asked.given else None
+    named = None if named in (HOLDOUT, "auto") else named
+    if not (named or settings.source):
+        raise UserError(f"{asked.trained.origin} does not say where its data is. Set data.source.")
+    if not named and (asked.on_its_own_data or settings.val == HOLDOUT):
+        if (source := open_splits(config).sources.get(split)) is None:
+            raise UserError(f"The run has no {split} split. Set data.{split} to some labelled images.")
+        if record and split in record.data and record.data[split].fingerprint != source.fingerprint:
+            log.warning(f"The {split} data has changed since the run, so the figures may differ from its own.")
+    else:
+        location = str(named or settings.source)
+        found = open_location(location, f"data.{split if named else 'source'}", config)
+        if (present := next((name for name in _IN_PLACE_OF[split] if name in found), None)) is None:
+            raise UserError(f"{location} has no {split} split. Set data.source to a set with training images.")
+        source = found[present]()
+        if isinstance(source, EncodedSource) and settings.screen:
+            source, _ = screen(source, settings, strict=True)
+        source = _as_the_run_split_it(source, split, asked) if present == "train" and not named else source
+    _renumber(source, classes or source.classes, asked.trained.aliases)
+    return source
+
+
+def _as_the_run_split_it(source: Source, split: Split, asked: Asked) -> Source:
+    """The run's own images may have moved. Those that it trained on must not then count as validation."""
+    if (known := asked.trained.holdout) and known.samples == len(source):
+        with suppress(UserError):  # other images, of which none can be held out
+            train, val = hold_out(source, known.share)
+            if val.fingerprint == known.fingerprint:
+                return train if split == "train" else val
+    if split != "train":
+        log.info(f"The data has no {split} split, so all of it is scored.")
+    return source
+
+
+def _renumber(source: Source, classes: list[str], aliases: Mapping[str, int]) -> None:
+    numbers = {**aliases, **{name: number for number, name in enumerate(classes)}}
+    if unknown := [name for label in np.unique(source.labels) if (name := source.classes[label]) not in numbers]:
+        raise UserError(
+            f"The data has classes that the model lacks: {some_of(unknown)}. The model has {some_of(classes, 10)}. "
+            "Rename or remove them."
+        )
+    source.labels = np.array([numbers.get(name, -1) for name in source.classes])[source.labels]
+    source.classes = classes

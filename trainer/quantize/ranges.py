@@ -1,0 +1,58 @@
+"""The observers: a moving minimum and maximum for each activation that int8 inference rounds."""
+
+import torch
+from torch import Tensor, nn
+
+from trainer.config.schema import QuantizeConfig
+
+RANGES = "int8_ranges"  # the submodule's name in the model, and so in its weights
+_LEAST_SCALE = 1e-8
+
+
+def grid(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and zero point, as uint8. The grid is symmetric, and has no sign bit for what is never negative."""
+    signed = low < 0
+    scale = torch.maximum(-low, high) / torch.where(signed, 127, 255)
+    return scale.clamp(min=_LEAST_SCALE), (128 * signed).int()
+
+
+def rounded_weight(weight: Tensor) -> Tensor:
+    """With a scale for each output channel, folding BatchNorm in later changes the scales and none of the codes."""
+    scale = (weight.detach().flatten(1).abs().amax(1) / 127).clamp(min=_LEAST_SCALE)
+    return torch.fake_quantize_per_channel_affine(
+        weight, scale, torch.zeros_like(scale, dtype=torch.int32), 0, -127, 127
+    )
+
+
+class Ranges(nn.Module):
+    low: Tensor
+    high: Tensor
+    steps: Tensor
+    # Training reads these buffers, so the processes must agree on them at each step and not only at a save.
+    shares_buffers_each_step = True
+
+    def __init__(self, count: int, config: QuantizeConfig) -> None:
+        super().__init__()
+        self.config = config
+        for name in ("low", "high"):
+            self.register_buffer(name, torch.zeros(count))
+        self.register_buffer("steps", torch.zeros(count, dtype=torch.int64))
+
+    @property
+    def rounds(self) -> bool:
+        return self.config.mode == "qat" or not self.training
+
+    def forward(self, values: Tensor, index: int) -> Tensor:
+        if self.training:
+            self._observe(values.detach(), index)
+        if not self.rounds:
+            return values
+        rounded = torch.fake_quantize_per_tensor_affine(values, *grid(self.low[index], self.high[index]), 0, 255)
+        return rounded if self.training else rounded.where(self.steps[index] > 0, values)
+
+    def _observe(self, values: Tensor, index: int) -> None:
+        self.steps[index] += 1
+        # A plain mean at first, so that the start at zero leaves no trace.
+        weight = (1 / self.steps[index]).clamp(min=self.config.momentum)
+        self.low[index].lerp_(values.amin().clamp(max=0), weight)
+        self.high[index].lerp_(values.amax().clamp(min=0), weight)

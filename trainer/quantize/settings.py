@@ -1,0 +1,38 @@
+"""What a quantization mode means for the rest of a run's config."""
+
+import math
+
+from trainer.config import Config, updated
+from trainer.errors import UserError
+
+
+def settled_for_quantizing(config: Config, passed_model: bool) -> Config:
+    mode = config.quantize.mode
+    if mode == "float":
+        return config
+    if mode == "int8":
+        raise UserError(
+            "quantize.mode=int8 is for inference: real int8 has no gradients. Train with quantize.mode=qat, and then "
+            "use `trainer eval RUN quantize.mode=int8` or `trainer export RUN --int8`."
+        )
+    if config.backend.precision not in ("auto", "fp32"):
+        raise UserError(
+            f"quantize.mode={mode} needs fp32, because {config.backend.precision} cannot tell int8's steps apart. "
+            "Set backend.precision=auto."
+        )
+    config = updated(config, {"backend.precision": "fp32"})
+    if mode == "qat":
+        return config
+    if not (config.model.weights or config.model.pretrained or passed_model):
+        raise UserError("Calibration trains nothing, so it needs trained weights. Set model.weights to a run.")
+    # The one loop, at a rate of 0.
+    return updated(
+        config,
+        {
+            **dict.fromkeys(("train.epochs", "train.patience_epochs", "train.patience_steps")),
+            "train.steps": math.ceil(config.quantize.calibration_samples / config.train.batch_size),
+            "optim": {"name": "sgd", "lr": 0, "momentum": 0},
+            "schedule": {"name": "constant"},
+            **{section: {} for section in ("ema", "distill")},
+        },
+    )

@@ -1,0 +1,62 @@
+"""`trainer report`: the page for some runs, finished or not."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import PurePath
+
+from trainer.backend.launcher import Placement
+from trainer.backend.world import alone, choose_device
+from trainer.checkpoint.format import DamagedError
+from trainer.checkpoint.shelf import Shelf
+from trainer.errors import UserError
+from trainer.inference.scoring import score
+from trainer.inference.settings import ask
+from trainer.inference.sources import open_split
+from trainer.inference.stored import RETRY_SECONDS, read_record
+from trainer.messages import log
+from trainer.report.from_folder import may_overwrite, read_run
+from trainer.report.page import Run, render
+from trainer.report.run_folder import RECORD, REPORT, RunFolder
+from trainer.report.validation import summarise
+from trainer.storage import open_store
+
+
+def write_report(locations: Sequence[str], out: str | None) -> str:
+    """Gives where the page is."""
+    target = out or (f"{locations[0].rstrip('/')}/{REPORT}" if len(locations) == 1 else REPORT)
+    parent, slash, name = target.rpartition("/")
+    if not name.lower().endswith((".html", ".htm")):
+        raise UserError(f"--out is {target}, and the report is a web page. End the name in .html.")
+    runs = [_read(location) for location in locations]
+    if len({run.name for run in runs}) < len(runs):
+        runs = [replace(run, name=str(PurePath(location))) for run, location in zip(runs, locations, strict=True)]
+    store = open_store(parent or slash or ".", RETRY_SECONDS)
+    if not (out or may_overwrite(store, name)):
+        raise UserError(f"{target} exists, and is not a report. Give --out another path.")
+    store.write(name, render(runs))
+    return target
+
+
+def _read(location: str) -> Run:
+    store = open_store(location, RETRY_SECONDS)
+    if RECORD not in store.entries():
+        raise UserError(f"{location} is not a run's folder: it has no {RECORD}. Name the folder that run.dir named.")
+    try:
+        record = read_record(store)
+    except DamagedError as error:
+        raise UserError(f"{error}. Restore it from a backup.") from None
+    run = read_run(RunFolder(store), record.config)
+    if run.validation or not (record.preprocessing and "val" in record.data):
+        return run
+    log.info(f"{location} keeps no answers of its last weights, so they are scored now.")
+    try:
+        asked = ask(location, [], "last")
+        classifier = asked.classifier(choose_device(asked.config.backend, Placement()))
+        answers = score(classifier, open_split(asked, "val", *classifier.described()), asked.config, alone())[1]
+    except UserError as error:
+        log.warning(f"The page has no confusion matrix for {location}. {error}")
+        return replace(run, without_validation=f"The weights could not be scored. {error}")
+    step = (
+        run.summary["steps"] if run.summary else max(filter(Shelf(store).is_complete, Shelf(store).steps()), default=0)
+    )
+    return replace(run, validation=summarise(answers, step))
