@@ -111,3 +111,18 @@ class Forgetful(Net):
     def forward(self, images):
         self.passes += self.training
         return super().forward(images) * min(1, self.passes / 8)
+
+
+class Branching(Net):
+    def forward(self, images):
+        return super().forward(images if images.mean() > 0 else -images)
+
+
+class Drifting(Net):
+    """Its scores depend on how often it was called, which no exported graph can know."""
+
+    calls = 0
+
+    def forward(self, images):
+        self.calls += 1
+        return super().forward(images) + self.calls

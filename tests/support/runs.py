@@ -64,6 +64,13 @@ def in_this_process(*arguments):
         sys.argv = before
 
 
+def answer(*arguments):
+    """The JSON that the command prints, if this is the process that prints."""
+    status, output, errors = in_this_process(*arguments)
+    assert status == 0, errors
+    return json.loads(output or "null")
+
+
 def succeed(*arguments, **options):
     done = command(*arguments, **options)
     assert done.returncode == 0, done.stderr

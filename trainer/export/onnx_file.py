@@ -95,6 +95,9 @@ def _with_learnt_ranges(graph: Graph, int8: Int8) -> tuple[onnx.ModelProto, dict
             model.graph.node.remove(copy)
             name = copy.input[0]
         overrides[name] = [{"scale": np.array(scale, np.float32), "zero_point": np.array(zero_point, np.uint8)}]
+    for node in model.graph.node:  # the quantizer would calibrate a flattened tensor afresh
+        if node.op_type in ("Reshape", "Flatten") and node.input[0] in overrides:
+            overrides.setdefault(node.output[0], overrides[node.input[0]])
     return model, overrides
 
 
