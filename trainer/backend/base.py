@@ -13,8 +13,10 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import GradientAccumulationPlugin
 from torch import Tensor, nn
 
+from trainer.backend.allocator import returning_freed_tensors
 from trainer.backend.average import WeightAverage
 from trainer.backend.buffers import StepBuffers
+from trainer.backend.building import is_large
 from trainer.backend.loss_scale import LossScale
 from trainer.backend.sync_norm import synchronised
 from trainer.backend.transfer import Fragment, Share
@@ -67,6 +69,8 @@ class Backend(ABC):
         with self._cleanup:
             self._cleanup.enter_context(_own_accelerate_state(self._environment()))
             self._cleanup.callback(self._modes.restore)
+            if self.config.backend.cuts_weights and self.world.device.type == "cpu" and is_large(self.model):
+                self._cleanup.enter_context(returning_freed_tensors())
             if self.config.backend.sync_batchnorm:
                 self._cleanup.enter_context(synchronised(self.model))
             self._prepare()

@@ -16,10 +16,14 @@ T = TypeVar("T")
 _LEAST_BYTES = 32 << 20
 
 
+def is_large(model: nn.Module) -> bool:
+    return sum(parameter.nbytes for parameter in model.parameters()) >= _LEAST_BYTES
+
+
 def built_on_main(world: World, build: Callable[[], tuple[nn.Module, T]]) -> tuple[nn.Module, T]:
     """The first process builds the model. The others get it hollow, with what else `build` gives."""
     built, skeleton = patiently_on_main(world, build), None
-    if built and sum(parameter.nbytes for parameter in built[0].parameters()) >= _LEAST_BYTES:
+    if built and is_large(built[0]):
         try:
             skeleton = pickled_hollow(built)
         except (pickle.PicklingError, TypeError, RuntimeError) as error:

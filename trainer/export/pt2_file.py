@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from torch import fx, nn
 from trainer.export.graph import Graph, Int8, converting
 from trainer.inference.runtimes import PT2_METADATA, load_torchao
 from trainer.quantize import grid
+
+_MOVES = tuple(f"aten.{name}" for name in ("flatten", "view", "reshape", "dropout", "transpose", "contiguous"))
 
 
 def write(graph: Graph, path: Path, int8: Int8 | None) -> None:
@@ -65,10 +68,18 @@ def _impose(prepared: fx.GraphModule, graph: Graph, learnt: tuple[torch.Tensor, 
         while observed.name not in nodes and observed.all_input_nodes:  # BatchNorm, which is folded by now
             observed = observed.all_input_nodes[0]
         node = nodes[observed.name] if observed.all_input_nodes else prepared.graph.find_nodes(op="placeholder")[0]
-        for user in node.users:
-            observer: Any = prepared.get_submodule(str(user.target)) if user.op == "call_module" else None
-            if hasattr(observer, "min_val"):
-                spans[observer] += [float(-zero_point * scale), float((255 - zero_point) * scale)]
+        for observer in _observers_of(node, prepared):
+            spans[observer] += [float(-zero_point * scale), float((255 - zero_point) * scale)]
     for observer, ends in spans.items():
         observer.min_val.fill_(min(ends))
         observer.max_val.fill_(max(ends))
+
+
+def _observers_of(node: fx.Node, prepared: fx.GraphModule) -> Iterator[Any]:
+    """Those that see its values, however they are arranged by then."""
+    for user in node.users:
+        module = prepared.get_submodule(str(user.target)) if user.op == "call_module" else None
+        if hasattr(module, "min_val"):
+            yield module
+        if hasattr(module, "min_val") or str(user.target).startswith(_MOVES):
+            yield from _observers_of(user, prepared)

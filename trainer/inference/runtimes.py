@@ -125,5 +125,9 @@ def _open_pt2(path: Path) -> tuple[Callable[[Tensor], Tensor], Mapping[str, str]
 
 def load_torchao() -> None:
     """It registers the quantized operators, and reports on GPU kernels that are of no use here."""
-    logging.getLogger("torchao").setLevel(logging.ERROR)
-    import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401
+    finally:
+        logging.disable(before)
