@@ -85,6 +85,14 @@ def test_a_model_that_was_passed_in_is_named_by_the_user(pictures):
     assert scores(answer("eval", "run", "model.name=support.nets:Net")) == pytest.approx(scores(done), abs=1e-6)
 
 
+def test_a_plain_state_dict_is_described_by_keys(run, pictures):
+    torch.save(load_file(run / "model.safetensors"), "plain.pt")
+    data = trainer.load_config(run / "config.yaml").data
+    keys = [f"data.mean={list(data.mean)}", f"data.std={list(data.std)}", "data.image_size=12"]
+    found = answer("eval", "plain.pt", "model.name=support.nets:Net", f"data.source={pictures}", *keys)
+    assert scores(found) == pytest.approx(scores(summary(run)), abs=1e-6)
+
+
 def test_a_run_of_the_first_release_is_scored_and_reported():
     run = shutil.copytree(next((ROOT / "tests/stored/run-v1").rglob("run.json")).parent, "old")
     assert trainer.load(run).classes

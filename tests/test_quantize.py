@@ -74,6 +74,14 @@ def test_a_resumed_run_is_bit_identical(root):
     assert difference(root / "ddp", root / "resumed") == 0
 
 
+@pytest.mark.slow
+def test_a_model_that_was_passed_in_comes_back_from_other_processes(pictures):
+    model, images = Net(), torch.rand(4, 3, 12, 12)
+    result = trainer.fit(config_for(pictures), QAT, "backend.processes=2", model=model)
+    assert torch.equal(result.model.eval()(images), trainer.load(result, model=Net())(images))
+    assert torch.equal(model.head[0].weight, result.model.head[0].weight)
+
+
 def test_calibration_changes_no_weight_and_eval_has_each_mode(root):
     plain, calibrated = weights(root / "float"), weights(root / "calibrated")
     assert difference(plain, {name: calibrated[name] for name in plain}) == 0

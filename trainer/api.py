@@ -67,8 +67,10 @@ def fit(
     result = spawn(partial(_run, settled, objects), processes)
     if model is None:
         return result
-    model.load_state_dict(result.model.state_dict())
-    return replace(result, model=model)
+    trained, own = result.model.state_dict(), model.state_dict()
+    model.load_state_dict({name: trained[name] for name in own})
+    # Quantized training has added its ranges to the other processes' copy, and not to this one.
+    return replace(result, model=model) if trained.keys() == own.keys() else result
 
 
 def load(

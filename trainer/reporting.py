@@ -8,6 +8,7 @@ from trainer.backend.launcher import Placement
 from trainer.backend.world import alone, choose_device
 from trainer.checkpoint.format import DamagedError
 from trainer.checkpoint.shelf import Shelf
+from trainer.config import Config, flattened, updated
 from trainer.errors import UserError
 from trainer.inference.scoring import score
 from trainer.inference.settings import ask
@@ -45,7 +46,7 @@ def _read(location: str) -> Run:
         record = read_record(store)
     except DamagedError as error:
         raise UserError(f"{error}. Restore it from a backup.") from None
-    run = read_run(RunFolder(store), record.config)
+    run = read_run(RunFolder(store), flattened(updated(Config(), record.config)))  # with the keys of later releases
     if run.validation or not (record.preprocessing and "val" in record.data):
         return run
     log.info(f"{location} keeps no answers of its last weights, so they are scored now.")

@@ -18,7 +18,7 @@ from trainer.resources import usable_cores, usable_memory
 
 _PACKAGES = (
     *("portable-trainer", "torch", "torchvision", "accelerate", "deepspeed", "timm"),
-    *("datasets", "wandb", "numpy", "pillow", "netCDF4", "s3fs"),
+    *("datasets", "wandb", "numpy", "pillow", "netCDF4", "s3fs", "onnxruntime", "torchao"),
 )
 _WORKS = "yes"
 

@@ -39,6 +39,9 @@ class DeepSpeedKeys:
 
     def translate(self, processes: Callable[[], int]) -> list[str]:
         """Gives the keys that have no effect. `processes` is asked once the strategy is known."""
+        for section in ("optimizer", "scheduler"):
+            if any(key.startswith(f"{section}.") for key in self._left) and not self._left.get(f"{section}.type"):
+                raise UserError(f"The {section} section of {self._path} has no type. Name one, or remove the section.")
         self._zero()
         self._precision()
         self._optimizer()
@@ -109,7 +112,7 @@ class DeepSpeedKeys:
             return
         if (name := kind.lower()) not in _OPTIMIZERS:
             raise UserError(
-                f"{self._path} asks for the optimizer {kind}. It may name {', '.join(_OPTIMIZERS)}. For another, "
+                f"{self._path} asks for the optimizer {kind!r}. It may name {', '.join(_OPTIMIZERS)}. For another, "
                 "remove the section and set optim.name."
             )
         decoupled = self._take("optimizer.params.adam_w_mode", bool, True) is not False
@@ -139,7 +142,7 @@ class DeepSpeedKeys:
             return
         if kind not in _SCHEDULES:
             raise UserError(
-                f"{self._path} asks for the scheduler {kind}. It may name {', '.join(_SCHEDULES)}. For another, "
+                f"{self._path} asks for the scheduler {kind!r}. It may name {', '.join(_SCHEDULES)}. For another, "
                 "remove the section and set schedule.name."
             )
         self._add("schedule.name", _SCHEDULES[kind], "scheduler.type")

@@ -10,11 +10,12 @@ from trainer.backend.hardware import runs_bf16
 from trainer.config import Config, flattened, load_config, updated
 from trainer.config.layers import gather
 from trainer.config.schema import ModelConfig
+from trainer.data.formats import open_location
 from trainer.errors import UserError
 from trainer.inference.classifier import Classifier
 from trainer.inference.loading import Trained, find_trained
 from trainer.inference.stored import Choice
-from trainer.messages import log
+from trainer.messages import log, some_of
 
 # Where the run's data is, and how it is read.
 _OF_THE_SOURCE = ("source", "val", "test", "holdout", "images", "labels", "subset", "encoding", "axes", "fill")
@@ -71,7 +72,13 @@ def ask(location: str | None, layers: Sequence[str], choice: Choice) -> Asked:
     if changes or not (trained.export or (trained.weights and trained.weights.preprocessing)):
         trained = _with_preprocessing(trained, changes)
     inherited = {key: value for key, value in _inherited(trained, own).items() if key not in settings}
-    return Asked(trained, updated(own, inherited), frozenset(settings))
+    config = updated(own, inherited)
+    if trained.weights and trained.weights.preprocessing and not trained.weights.classes and config.data.source:
+        found = open_location(config.data.source, "data.source", config)
+        classes = (found.get("train") or next(iter(found.values())))().classes
+        log.info(f"{location} names no classes, so they are taken to be those of the data: {some_of(classes)}.")
+        trained = replace(trained, weights=replace(trained.weights, classes=classes))
+    return Asked(trained, config, frozenset(settings))
 
 
 def _inherited(trained: Trained, own: Config) -> dict[str, Any]:

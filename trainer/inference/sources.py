@@ -24,7 +24,7 @@ _IN_PLACE_OF: dict[Split, tuple[Split, ...]] = {
 }
 
 
-def open_split(asked: Asked, split: Split, classes: list[str] | None, preprocessing: Preprocessing) -> Source:
+def open_split(asked: Asked, split: Split, classes: list[str], preprocessing: Preprocessing) -> Source:
     """Its labels are numbered as the model's classes are."""
     reading = {
         "data.alpha": preprocessing.alpha,
@@ -50,7 +50,7 @@ def open_split(asked: Asked, split: Split, classes: list[str] | None, preprocess
         if isinstance(source, EncodedSource) and settings.screen:
             source, _ = screen(source, settings, strict=True)
         source = _as_the_run_split_it(source, split, asked) if present == "train" and not named else source
-    _renumber(source, classes or source.classes, asked.trained.aliases)
+    _renumber(source, classes, asked.trained.aliases)
     return source
 
 
