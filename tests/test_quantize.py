@@ -10,6 +10,7 @@ from torch import nn
 
 import trainer
 from support.groups import in_group
+from support.nets import Net
 from support.runs import answer, config_for, cut_at, difference, weights
 from trainer.config.schema import QuantizeConfig
 from trainer.quantize import simulate_int8
