@@ -12,8 +12,8 @@ from pathlib import Path
 
 MODELS = {"resnet18": [], "mobilenet_v2": ["model.stem=small"]}
 SHARED = ["train.batch_size=128", "optim.weight_decay=1e-4", "optim.decay_bias_and_norm=false", "augment.flip=true"]
-FLOAT = ["train.epochs=3", "optim.lr=0.05", "schedule.warmup_steps=100"]
-QAT = ["quantize.mode=qat", "train.steps=300", "optim.lr=0.001"]
+FLOAT = ["train.epochs=2", "optim.lr=0.05", "schedule.warmup_steps=100"]
+QAT = ["quantize.mode=qat", "train.steps=200", "optim.lr=0.001"]
 
 
 def trainer(*words: object) -> dict:

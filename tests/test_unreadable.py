@@ -15,7 +15,7 @@ from support.groups import in_group
 from support.images import write_folders
 from support.runs import config_for, cut_at, difference, figures, summary
 from trainer import UserError
-from trainer.data import encoded, screening
+from trainer.data import encoded
 
 BROKEN = {"train/bee/004.png": "truncated", "val/ant/003.png": "it is empty"}
 SHORT = ["train.steps=6", "checkpoint.every_steps=3"]
@@ -73,8 +73,8 @@ def test_without_the_screen_the_first_broken_image_stops_the_run(root, layout):
 def test_a_later_start_reads_only_what_is_new_changed_or_broken(root, monkeypatch):
     shutil.copytree(root / "broken", "set")
     opened("set", cache_dir="cache")
-    read, examine = [], screening.examine
-    monkeypatch.setattr(screening, "examine", lambda file, name: read.append(name) or examine(file, name))
+    read, examine = [], encoded.examine
+    monkeypatch.setattr(encoded, "examine", lambda file, name: read.append(name) or examine(file, name))
     shutil.copy("set/train/ant/000.png", "set/train/ant/new.png")
     shutil.copy("set/train/ant/000.png", "set/train/bee/004.png")
     Path("set/train/cow/002.png").write_text("was sound")

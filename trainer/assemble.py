@@ -14,6 +14,7 @@ from torch import nn
 
 from trainer.backend.base import Backend, Layout
 from trainer.backend.building import built_on_main
+from trainer.backend.capacity import memory_of_a_process, most_samples
 from trainer.backend.faults import if_out_of_memory
 from trainer.backend.hardware import channels_last_pays, choose_precision
 from trainer.backend.nodes import on_each_node
@@ -81,6 +82,8 @@ class Parts:
         log.info(
             f"data: {len(data.train):,} to train, {len(data.val or ()):,} to validate{classes}; {data.description}"
         )
+        for split, holding in data.packs.items():
+            log.info(f"pack of {split}: {holding}")
         where = f"{layout.strategy} on {processes}, {self.world.device.type}, {layout.precision}"
         log.info(f"model: {self.parameters:,} parameters; {where}")
         folder = f", in {self.config.run.dir}" if saving else ""
@@ -124,11 +127,13 @@ def assemble(asked: Config, objects: UserObjects, world: World, earlier: RunReco
         teacher = _prepare_teacher(config, world, data)
     if weights:  # every backend starts from the first process's values
         world.on_main(partial(apply_weights, model, weights, data.classes))
-    if config.backend.sync_batchnorm:
-        check_sync_batchnorm(model, world, plan)
     if config.model.freeze:
         freeze(model, config.model.freeze, trial.last_layer)
     layout = _choose_layout(asked, world, trial)
+    if config.train.micro_batch_size == "auto":
+        plan = _fitted_to_memory(plan, config, world, data, model, layout.precision)
+    if config.backend.sync_batchnorm:
+        check_sync_batchnorm(model, world, plan)
     if teacher:
         teacher.precision = layout.precision
     task = replace(task, teacher=teacher)
@@ -180,7 +185,7 @@ def _prepare_data(config: Config, objects: UserObjects, world: World) -> Data:
             config, world.device, world.cores, objects.train_data, objects.val_data, objects.collate
         )
     wanted = input_defaults(config.model) if objects.model is None else InputDefaults()
-    splits = on_each_node(world, partial(open_splits, config))
+    splits = on_each_node(world, partial(open_splits, config, packing="wanted"))
     for rank, fingerprints in enumerate(seen := world.from_all(splits.fingerprints())):
         if fingerprints != seen[0]:
             raise UserError(
@@ -190,9 +195,22 @@ def _prepare_data(config: Config, objects: UserObjects, world: World) -> Data:
     return prepare_images(config, splits, world.device, world.cores, wanted)
 
 
-def _sample_inputs(data: Data, done: float) -> Any:
-    """Two samples, at the size that they have when this share of the run is done."""
-    request = Request(0, np.arange(_TRIAL_SAMPLES) % len(data.train), done=done)
+def _fitted_to_memory(plan: Plan, config: Config, world: World, data: Data, model: nn.Module, precision: str) -> Plan:
+    sizes, memory = config.augment.sizes or (0,), memory_of_a_process(world)
+    at_its_largest = partial(_sample_inputs, data, (sizes.index(max(sizes)) + 0.5) / len(sizes))
+    most = world.on_main(partial(most_samples, model, at_its_largest, config, precision, world.processes, memory))
+    fitted = make_plan(config, len(data.train), world.processes, most)
+    if fitted != plan:
+        log.info(
+            f"A micro-batch of {plan.micro_batch_size} would not fit a process's {memory / 1e9:.1f} GB, so it is "
+            f"{fitted.micro_batch_size}. To choose for yourself, set train.micro_batch_size."
+        )
+    return fitted
+
+
+def _sample_inputs(data: Data, done: float, samples: int = _TRIAL_SAMPLES) -> Any:
+    """At the size that they have when this share of the run is done."""
+    request = Request(0, np.arange(samples) % len(data.train), done=done)
     with closing(data.train.batches([request], prefetch=False)) as batches:
         return next(batches).inputs
 

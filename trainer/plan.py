@@ -61,7 +61,8 @@ class Plan:
         return step % self.log_every == 0 or self.evaluates_at(step)
 
 
-def make_plan(config: Config, train_samples: int, processes: int) -> Plan:
+def make_plan(config: Config, train_samples: int, processes: int, most_samples: int | None = None) -> Plan:
+    """`most_samples` is what memory allows of an automatic micro-batch."""
     train, schedule = config.train, config.schedule
     per_epoch = train_samples // train.batch_size
     if per_epoch == 0:
@@ -74,7 +75,7 @@ def make_plan(config: Config, train_samples: int, processes: int) -> Plan:
         return steps or (max(1, round(epochs * per_epoch)) if epochs else 0)
 
     steps = whole(train.steps, train.epochs)
-    micro = _micro_batch(config, processes)
+    micro = _micro_batch(config, processes, most_samples)
     every = whole(schedule.every_steps, schedule.every_epochs)
     milestones = schedule.milestone_steps or [whole(None, epoch) for epoch in schedule.milestone_epochs or ()]
     return Plan(
@@ -92,9 +93,9 @@ def make_plan(config: Config, train_samples: int, processes: int) -> Plan:
     )
 
 
-def _micro_batch(config: Config, processes: int) -> int:
+def _micro_batch(config: Config, processes: int, most_samples: int | None) -> int:
     batch, asked = config.train.batch_size, config.train.micro_batch_size
-    fitting = largest_micro_batch(batch, processes)
+    fitting = largest_micro_batch(batch, processes, most_samples)
     if asked == "auto":
         return fitting
     if batch // asked < processes:
@@ -105,14 +106,15 @@ def _micro_batch(config: Config, processes: int) -> int:
     return asked
 
 
-def largest_micro_batch(batch_size: int, processes: int) -> int:
+def largest_micro_batch(batch_size: int, processes: int, most_samples: int | None = None) -> int:
     """The largest micro-batch that keeps all the processes about equally busy."""
     if batch_size < processes:
         raise UserError(
             f"A batch of {batch_size} cannot be shared among {processes} processes. "
             "Raise train.batch_size, or use fewer processes."
         )
-    counts = [slots for slots in range(processes, batch_size + 1) if batch_size % slots == 0]
+    fewest = max(processes, math.ceil(batch_size / (most_samples or batch_size)))
+    counts = [slots for slots in range(fewest, batch_size + 1) if batch_size % slots == 0]
     return batch_size // min(counts, key=lambda slots: max(idle_share(slots, processes), _TOLERATED_IDLE_SHARE))
 
 

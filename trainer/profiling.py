@@ -34,7 +34,7 @@ def profile(config: Config, warmup: int, steps: int, trace: Path | None) -> dict
     """The phases, the modules and the trace each get steps of their own, so that none slows another."""
     total = warmup + 2 * steps + (_TRACED_STEPS if trace else 0)
     config = updated(config, {"train.epochs": None, "train.steps": total, "log.every_steps": total})
-    with explaining_lost_peers(), switched(config.backend):
+    with explaining_lost_peers(), switched(config):
         world = join(config.backend)
         parts = assemble(config, UserObjects(), world, None)
         parts.announce(saving=False)

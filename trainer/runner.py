@@ -13,6 +13,7 @@ from trainer.assemble import Parts, assemble
 from trainer.backend.base import Backend
 from trainer.backend.environment import describe, headline
 from trainer.backend.faults import explaining_lost_peers, if_out_of_memory
+from trainer.backend.nodes import on_each_node
 from trainer.backend.switches import switched
 from trainer.backend.tracking import Tracker
 from trainer.backend.world import World, join
@@ -48,7 +49,7 @@ _IF_THE_STATE_IS_TOO_LARGE = "If the model itself is too large, use backend/zero
 
 def run(config: Config, objects: UserObjects, stop: StopRequest, model_everywhere: bool) -> Result:
     """Without `model_everywhere`, only the first process's result is sure to have the trained model."""
-    with explaining_lost_peers(), globals_restored(), switched(config.backend):
+    with explaining_lost_peers(), globals_restored(), switched(config):
         world = join(config.backend)
         config = updated(config, {"run.dir": world.from_main(config.run.dir)})
         with ExitStack() as stack:
@@ -108,6 +109,8 @@ class _Run:
             )
             return Stopped(progress.step)
         summary = self.summary = self.world.on_main(partial(self._write_results, parts, outcome))
+        if parts.data.seal_packs:
+            on_each_node(self.world, parts.data.seal_packs)
         return self._result(parts, summary)
 
     def _lock_and_read(self) -> Past:

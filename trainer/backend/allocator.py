@@ -1,25 +1,38 @@
-"""glibc keeps the memory of freed tensors, and gathering weights leaves holes in it that nothing fits again."""
+"""What glibc does with the memory of freed tensors. A user's own MALLOC_ settings are left alone."""
 
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 
-_M_MMAP_THRESHOLD = -3
-_RETURNED_FROM = 1 << 20
-_GLIBCS_OWN_MOST = 32 << 20  # which its threshold soon rises to, if it is left alone
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+# The thresholds are those that glibc soon rises to by itself.
+_AFTERWARDS = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65_536}
+
+
+def keeping_freed_tensors() -> AbstractContextManager[None]:
+    """Otherwise each step's large tensors are new pages, which the kernel has to clear and map one by one."""
+    return _tuned({_MMAP_MAX: 0, _TRIM_THRESHOLD: -1})
+
+
+def returning_freed_tensors() -> AbstractContextManager[None]:
+    """It costs page faults. But gathering weights leaves holes in the heap that nothing fits again."""
+    return _tuned({_MMAP_THRESHOLD: 1 << 20})
 
 
 @contextmanager
-def returning_freed_tensors() -> Iterator[None]:
-    """It costs page faults. Without it, a CPU process holds more under ZeRO-3 and FSDP than under DDP."""
-    if platform.libc_ver()[0] != "glibc" or "MALLOC_MMAP_THRESHOLD_" in os.environ:
+def _tuned(settings: Mapping[int, int]) -> Iterator[None]:
+    own = any(name.startswith("MALLOC_") and name.endswith("_") for name in os.environ)
+    if platform.libc_ver()[0] != "glibc" or own or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, _RETURNED_FROM)
+    for option, value in settings.items():
+        libc.mallopt(option, value)
     try:
         yield
     finally:
-        libc.mallopt(_M_MMAP_THRESHOLD, _GLIBCS_OWN_MOST)
+        for option, value in _AFTERWARDS.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)

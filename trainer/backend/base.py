@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,10 +13,11 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import GradientAccumulationPlugin
 from torch import Tensor, nn
 
-from trainer.backend.allocator import returning_freed_tensors
+from trainer.backend.allocator import keeping_freed_tensors, returning_freed_tensors
 from trainer.backend.average import WeightAverage
 from trainer.backend.buffers import StepBuffers
 from trainer.backend.building import is_large
+from trainer.backend.compiling import compiled, explaining_compiler_errors
 from trainer.backend.loss_scale import LossScale
 from trainer.backend.sync_norm import synchronised
 from trainer.backend.transfer import Fragment, Share
@@ -69,11 +70,14 @@ class Backend(ABC):
         with self._cleanup:
             self._cleanup.enter_context(_own_accelerate_state(self._environment()))
             self._cleanup.callback(self._modes.restore)
-            if self.config.backend.cuts_weights and self.world.device.type == "cpu" and is_large(self.model):
-                self._cleanup.enter_context(returning_freed_tensors())
+            gathers = self.config.backend.cuts_weights and is_large(self.model)
+            if self.world.device.type == "cpu":
+                self._cleanup.enter_context(returning_freed_tensors() if gathers else keeping_freed_tensors())
             if self.config.backend.sync_batchnorm:
                 self._cleanup.enter_context(synchronised(self.model))
             self._prepare()
+            if self.config.backend.compile:
+                self._cleanup.enter_context(compiled(self.model))
             self.load_loss_scale(LossScale())
             self.buffers = StepBuffers(self.model, self.world, self.plan)
             if self.config.ema.decay:
@@ -99,14 +103,19 @@ class Backend(ABC):
     def accumulating(self, slot: Slot) -> Iterator[None]:
         """Spans one slot's forward and backward pass."""
         self.accelerator.sync_gradients = slot.last
-        with self._gradient_traffic(slot):
+        with (
+            self._gradient_traffic(slot),
+            explaining_compiler_errors() if self.config.backend.compile else nullcontext(),
+        ):
             yield
         self.buffers.end_slot(slot)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self.model.eval()
-        with self.buffers.averaged(), torch.no_grad():
+        # Compiling for evaluation, and again for its last batch, would cost more than it saves.
+        eagerly = torch.compiler.set_stance("force_eager") if self.config.backend.compile else nullcontext()
+        with eagerly, self.buffers.averaged(), torch.no_grad():
             yield
         self._modes.train()
 

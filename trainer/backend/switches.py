@@ -1,4 +1,4 @@
-"""PyTorch's process-wide switches for finding faults, set for the length of a run."""
+"""PyTorch's process-wide switches, set for the length of a run."""
 
 import os
 from collections.abc import Iterator
@@ -6,17 +6,21 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from trainer.config.schema import BackendConfig
+from trainer.config import Config
 
 
 @contextmanager
-def switched(config: BackendConfig) -> Iterator[None]:
+def switched(whole: Config) -> Iterator[None]:
+    config, cudnn = whole.backend, torch.backends.cudnn
     with ExitStack() as stack:
+        # cuDNN searches its kernels again for each new shape, and a user's own dataset may have many.
+        if whole.data.source and torch.cuda.is_available():
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = True
         if config.detect_anomaly:
             stack.enter_context(torch.autograd.set_detect_anomaly(True))
         if config.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is not deterministic without it
-            cudnn = torch.backends.cudnn
             for flag, value in (("deterministic", True), ("benchmark", False)):
                 stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
                 setattr(cudnn, flag, value)

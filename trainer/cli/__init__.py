@@ -23,7 +23,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-data_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at the data before training on it.")
+data_app = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Look at the data, or pack it, before training on it."
+)
 app.add_typer(data_app, name="data")
 
 app.command()(training.train)
@@ -31,6 +33,7 @@ app.command("eval")(shipping.evaluate)
 for _command in (shipping.predict, shipping.export, shipping.report, training.verify, training.profile, training.env):
     app.command()(_command)
 data_app.command()(data.check)
+data_app.command()(data.pack)
 data_app.command()(data.show)
 
 

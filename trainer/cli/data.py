@@ -24,6 +24,14 @@ def check(layers: Layers = None, as_json: AsJson = False) -> None:
         raise UserError("\n".join(found["problems"]))
 
 
+def pack(layers: Layers = None) -> None:
+    """Decode the images into the cache now, and print what it holds as JSON. A run would do it as it goes."""
+    config = with_data(load_config(layers or []))
+    from trainer.data.packing import pack_data
+
+    print(json.dumps(pack_data(config)))
+
+
 def show(
     layers: Layers = None,
     out: Annotated[Path, typer.Option(help="The PNG file to write.")] = Path("samples.png"),

@@ -25,6 +25,8 @@ _FREE_FORM = ("model.args", "optim.args", "distill.args", "backend.zero_options"
 _LAYOUT_KEYS = (
     "data.workers",
     "data.resident_mb",
+    "data.pack",
+    "data.pack_mb",
     "data.cache_dir",
     "data.mirror",
     "data.screen",

@@ -51,6 +51,10 @@ class DataConfig(Section):
     std: Auto | Positive | tuple[Positive, ...] = "auto"
     workers: Auto | Natural = "auto"
     resident_mb: NonNegative = 1024
+    pack: bool = True
+    pack_mb: Auto | NonNegative = "auto"
+    shrink_to: Count | None = None
+    jpeg_quality: Annotated[int, Field(ge=1, le=100)] | None = None
 
 
 class AugmentConfig(Section):
@@ -312,6 +316,7 @@ class BackendConfig(Section):
     zero_options: dict[ZeroOption, bool | Natural] = {}
     sync_batchnorm: bool = False
     channels_last: Auto | bool = "auto"
+    compile: bool = False
     timeout_seconds: Positive = 1800
     detect_anomaly: bool = False
     deterministic: bool = False

@@ -15,6 +15,8 @@ from trainer.data.order import Request
 from trainer.errors import UserError
 from trainer.seeding import Stream, derive, uniforms
 
+_VALUES_IN_CACHE = 1 << 18  # of floats, which three passes then find in the CPU's cache
+_LEAST_VALUES_TO_FLIP_ALONE = 1 << 13
 _PRESETS = {
     "none": AugmentConfig(flip=False, pad=0),
     "cifar": AugmentConfig(flip=True, pad=4),
@@ -68,9 +70,15 @@ class Normalise:
             # Repeated along a row, so that the kernel's inner loop is a row long and not three values.
             self._by_width[width] = self._terms[:, None].repeat(1, width, 1)
         first, second = self._by_width[width]
-        images = (images.flip(3) if self._reverse else images).float()
-        # Float data is subtracted from first, because a product would lose the digits of values far from zero.
-        return images.sub_(first).div_(second) if self._exact else images.mul_(first).add_(second)
+        images = images.flip(3) if self._reverse else images
+        if self._exact:  # subtracted from first, because a product would lose the digits of values far from zero
+            return images.float().sub_(first).div_(second)
+        if images.is_floating_point() or not images.is_cpu or images.numel() <= _VALUES_IN_CACHE:
+            return images.float().mul_(first).add_(second)
+        result, count = torch.empty(images.shape), max(1, _VALUES_IN_CACHE // images[0].numel())
+        for part, pixels in zip(result.split(count), images.split(count), strict=True):
+            part.copy_(pixels).mul_(first).add_(second)
+        return result
 
 
 class BatchAugment:
@@ -112,6 +120,14 @@ class BatchAugment:
 
 
 def flipped(images: Tensor, draws: np.ndarray) -> Tensor:
+    """It may overwrite the images."""
+    if images.is_cpu and images.is_contiguous() and images[0].numel() >= _LEAST_VALUES_TO_FLIP_ALONE:
+        # torch would copy each pixel's three bytes with a call of their own, and take longer than the resize.
+        for image in (images.numpy()[row] for row in np.flatnonzero(draws < 0.5)):
+            before = image.copy()
+            for channel in range(image.shape[2]):
+                image[:, :, channel] = before[:, ::-1, channel]
+        return images
     chosen = to_device(torch.from_numpy(np.flatnonzero(draws < 0.5)), images.device)
     return images.index_copy(0, chosen, images.index_select(0, chosen).flip(2))
 

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset, default_col
 from trainer.config import Config
 from trainer.config.schema import DataConfig
 from trainer.data.balance import make_order
-from trainer.data.feed import Batch, Data, default_workers, fetched, to_device
+from trainer.data.feed import Batch, Data, default_workers, fetched, on_device
 from trainer.data.order import Request
 from trainer.data.shared_memory import in_private_memory
 from trainer.errors import UserError
@@ -70,8 +70,8 @@ class DatasetFeed:
         with closing(
             fetched(self.reader, requests, self.workers if prefetch else 0, self.device.type == "cuda")
         ) as items:
-            for item in items:
-                yield Batch(*to_device(item, self.device))
+            for item in on_device(items, self.device):
+                yield Batch(*item)
 
     def fingerprint(self) -> str:
         first, second = self._probe(), self._probe()

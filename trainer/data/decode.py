@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from trainer.data.limits import MOST_PIXELS
@@ -59,7 +60,32 @@ class Traits(NamedTuple):
 def decode(file: Encoded, name: str | None = None, alpha: str = "drop") -> np.ndarray:
     """Upright, height x width x 1 or 3, uint8. `alpha` is white or black to lay the image on that."""
     with _opened(file, name) as image:
-        return pixels_of(image, alpha)
+        pixels = _plain_jpeg(image)
+        return pixels_of(image, alpha) if pixels is None else pixels
+
+
+def decode_with_traits(
+    file: Encoded, name: str, alpha: str, least_side: int | None = None
+) -> tuple[np.ndarray, Traits]:
+    """With `least_side`, a JPEG may come at a half, a quarter or an eighth of its size."""
+    with _opened(file, name) as image:
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        elif (pixels := _plain_jpeg(image)) is not None:
+            return pixels, Traits(pixels.shape[2] > 1, False)
+        traits = _traits(image)
+        return pixels_of(image, alpha), traits
+
+
+def _plain_jpeg(image: Any) -> np.ndarray | None:
+    """The pixels that Pillow would give, without its copies. None for all that Pillow must turn, convert or judge."""
+    if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L") or _orientation(image) in _UPRIGHT:
+        return None
+    image.fp.seek(0)
+    try:
+        return simplejpeg.decode_jpeg(image.fp.read(), "RGB" if image.mode == "RGB" else "GRAY", strict=True)
+    except (ValueError, KeyError):
+        return None
 
 
 def pixels_of(image: Image.Image, alpha: str) -> np.ndarray:
@@ -86,9 +112,13 @@ def examine(file: Encoded, name: str | None = None) -> Traits:
     """Raises what `decode` would. A JPEG is read to its end at an eighth of its size, which is faster."""
     with _opened(file, name) as image:
         image.draft(None, (1, 1))
-        image.load()
-        opacity = _opacity(image)
-        return Traits(image.mode not in _GREY_MODES, opacity is not None and bool(opacity.min() < 255))
+        return _traits(image)
+
+
+def _traits(image: Image.Image) -> Traits:
+    image.load()
+    opacity = _opacity(image)
+    return Traits(image.mode not in _GREY_MODES, opacity is not None and bool(opacity.min() < 255))
 
 
 def stored_as(file: Encoded, name: str | None = None) -> str:

@@ -12,8 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.data.decode import Encoded, UnreadableError, decode, decoded_shape, stored_as
+from trainer.config.schema import DataConfig
+from trainer.data.decode import Encoded, Traits, UnreadableError, decode, decoded_shape, examine, stored_as
 from trainer.data.labels import Labels
+from trainer.data.pack import Pack, open_pack
+from trainer.data.shrinking import Read, Shrinking
 from trainer.data.source import Source
 from trainer.messages import first_line
 from trainer.patience import LongWork
@@ -81,13 +84,59 @@ class EncodedSource(Source):
         self.blobs, self.rows, self.alpha = blobs, np.arange(len(labels.indices)), alpha
         self.labels, self.classes, self.classes_declared = labels
         self.colour: np.ndarray | None = None  # by row, once the images have been screened
+        self.shrinking = Shrinking()
+        self.pack: Pack | None = None
+
+    def use_pack(self, config: DataConfig) -> None:
+        # The cells of a column lie in one mapped file already.
+        copies = isinstance(self.blobs, Files) or self.shrinking.quality
+        encoded_bytes = self.shrinking.encoded_bytes(self.blobs.sizes) if copies else 0
+        self.pack = open_pack(self.blobs.origin, self.blobs.stamps, encoded_bytes, self.shrinking, config)
+
+    def seal_pack(self) -> None:
+        if self.pack:
+            self.pack.seal_if_complete(self.rows)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.pack is not None
+
+    def unshrunk(self) -> "EncodedSource":
+        if self.shrinking == Shrinking():
+            return self
+        whole = copy(self)
+        whole.shrinking, whole.pack = Shrinking(), None
+        return whole
 
     def encoded(self, index: int) -> tuple[Encoded, str]:
         row = int(self.rows[index])
         return self.blobs.get(row), self.blobs.name(row)
 
     def image(self, index: int) -> np.ndarray:
-        return decode(*self.encoded(index), self.alpha)
+        held = self.pack.file.get(int(self.rows[index])) if self.pack else None
+        if held is None:
+            return self._read(index).pixels
+        if isinstance(held, np.ndarray):
+            return held
+        if self.shrinking.quality:
+            return decode(held, self.name(index))
+        return self.shrinking.read(held, self.name(index), self.alpha).pixels
+
+    def examine(self, index: int) -> Traits:
+        """Raises what `image` would. Where the pack can keep the work, the image is decoded in earnest."""
+        pack = self.pack
+        keeps = pack and (pack.takes_decoded or (self.shrinking.quality and pack.has_room))
+        if pack and keeps and pack.file.get(int(self.rows[index])) is None:
+            return self._read(index).traits
+        return examine(*self.encoded(index))
+
+    def _read(self, index: int) -> Read:
+        file, name = self.encoded(index)
+        read = self.shrinking.read(file, name, self.alpha)
+        if self.pack:
+            as_it_is = isinstance(file, str) and not self.shrinking.quality
+            self.pack.keep(int(self.rows[index]), read, str(file) if as_it_is else None)
+        return read
 
     def shape(self, index: int) -> tuple[int, ...]:
         return decoded_shape(*self.encoded(index))

@@ -3,14 +3,14 @@
 import math
 import multiprocessing
 import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from trainer.data.order import Order, Request
@@ -54,6 +54,8 @@ class Data:
     resolved: dict[str, Any] = field(default_factory=dict)
     # How an image becomes the model's input. None for the user's own datasets.
     preprocessing: dict[str, Any] | None = None
+    packs: dict[str, str] = field(default_factory=dict)  # what each split's pack holds, in words
+    seal_packs: Callable[[], None] | None = None
 
 
 def to_device(tree: Any, device: torch.device) -> Any:
@@ -65,6 +67,23 @@ def to_device(tree: Any, device: torch.device) -> Any:
             torch.Tensor, lambda t: (t if t.is_cuda else t.pin_memory()).to(device, non_blocking=True), tree
         )
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
+
+
+def on_device(items: Iterable[T], device: torch.device) -> Iterator[T]:
+    """On CUDA the copy has a stream of its own, and so overlaps the kernels that the host has queued before it."""
+    if device.type != "cuda":
+        yield from (to_device(item, device) for item in items)
+        return
+    side = torch.cuda.Stream(device)
+    for item in items:
+        main = torch.cuda.current_stream(device)
+        with torch.cuda.stream(side):
+            item = to_device(item, device)
+        main.wait_stream(side)
+        for leaf in tree_leaves(item):
+            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+                leaf.record_stream(main)  # or the next copy could take its memory while the model still reads it
+        yield item
 
 
 def default_workers(cores: int, device: torch.device) -> int:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from trainer.errors import UserError
 from trainer.seeding import Stream, derive, uniforms
@@ -14,6 +13,11 @@ from trainer.seeding import Stream, derive, uniforms
 _CROP_TRIES = 10
 _SLACK = 0.05  # the size before the crop is rounded down, as timm does, but 224 / 0.9656 is still 232
 _MAX_ASPECT = 4 / 3
+# What `interpolate(antialias=True)` calls, in the form that writes to a given place.
+_RESIZES = {
+    "bilinear": torch.ops.aten._upsample_bilinear2d_aa.out,
+    "bicubic": torch.ops.aten._upsample_bicubic2d_aa.out,
+}
 _LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 
 
@@ -33,13 +37,17 @@ class Geometry:
         return uniforms(derive(seed, Stream.CROP, epoch), indices, count).tolist()
 
     def apply(self, image: np.ndarray, draws: list[float]) -> Tensor:
-        pixels = torch.from_numpy(_with_channels(image, self.channels))
-        height, width = pixels.shape[:2]
+        self.fill(place := np.empty((*self.size, self.channels), image.dtype), image, draws)
+        return torch.from_numpy(place)
+
+    def fill(self, place: np.ndarray, image: np.ndarray, draws: list[float]) -> None:
+        """It slices in NumPy, whose copies stay in the calling thread, and makes as few torch calls as it can."""
+        height, width = image.shape[:2]
         if self.crop_scale:
             top, left, height, width = random_box(height, width, self.crop_scale, draws)
-            return self._resized(pixels[top : top + height, left : left + width], self.size)
+            return self._resize(image[top : top + height, left : left + width], place)
         if self.centre_crop is None:
-            return self._resized(pixels, self.size)
+            return self._resize(image, place)
         rows, columns = self.size
         cover = int(rows / self.centre_crop + _SLACK), int(columns / self.centre_crop + _SLACK)
         if cover[0] * width >= cover[1] * height:
@@ -47,13 +55,21 @@ class Geometry:
         else:
             height, width = cover[1] * height // width, cover[1]
         top, left = round((height - rows) / 2), round((width - columns) / 2)
-        return self._resized(pixels, (height, width))[top : top + rows, left : left + columns]
+        self._resize(image, whole := np.empty((height, width, self.channels), place.dtype))
+        place[:] = whole[top : top + rows, left : left + columns]
+        return None
 
-    def _resized(self, pixels: Tensor, size: tuple[int, int]) -> Tensor:
-        if pixels.shape[:2] == size:
-            return pixels
-        batch = pixels.unsqueeze(0).permute(0, 3, 1, 2)
-        return functional.interpolate(batch, size, mode=self.interpolation, antialias=True)[0].permute(1, 2, 0)
+    def _resize(self, image: np.ndarray, place: np.ndarray) -> None:
+        image = _with_channels(image, self.channels)
+        if image.shape == place.shape:
+            place[:] = image
+        else:
+            source = _as_batch(image if image.flags.c_contiguous and image.flags.writeable else image.copy())
+            _RESIZES[self.interpolation](source, place.shape[:2], False, out=_as_batch(place))
+
+
+def _as_batch(image: np.ndarray) -> Tensor:
+    return torch.from_numpy(image.reshape(1, *image.shape).transpose(0, 3, 1, 2))
 
 
 def random_box(height: int, width: int, scale: tuple[float, float], draws: list[float]) -> tuple[int, int, int, int]:

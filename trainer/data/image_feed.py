@@ -1,12 +1,12 @@
 """Image sources as feeds. Where the pixels are kept changes the speed, never a value."""
 
 import math
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import tee
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +14,15 @@ from torch import Tensor
 
 from trainer.config.schema import AugmentConfig
 from trainer.data.augment import BatchAugment, training_size
-from trainer.data.feed import Batch, fetched, to_device
+from trainer.data.feed import Batch, fetched, on_device, to_device
 from trainer.data.geometry import Geometry
 from trainer.data.order import Request
 from trainer.data.policy import Policy
 from trainer.data.source import Source
+from trainer.data.threads import Threads
 
 _BYTES_IN_ONE_READ = 64 << 20
+_LEAST_VALUES_FOR_THREADS = 1 << 13
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Reader:
     def is_random(self) -> bool:
         return bool(self.geometry.crop_scale or self.policy)
 
-    def read(self, request: Request, each: Callable[..., Iterable[Any]] = map) -> Tensor:
+    def read(self, request: Request, threads: Threads | None = None) -> Tensor:
         geometry = self.geometry
         if geometry.crop_scale:  # a random crop is resized once, straight to the size of this part of the run
             geometry = replace(geometry, size=training_size(self.augment, geometry.size, request.done))
@@ -47,20 +49,23 @@ class Reader:
             batch = torch.from_numpy(block)
         else:
             batch = self._empty(len(request.indices), geometry.size)
+            places, draws = batch.numpy(), geometry.draws(self.seed, request.epoch, request.keys)
 
-            def fill(row: int, index: int, draws: list[float]) -> None:
-                batch[row] = geometry.apply(self._image(index) if block is None else block[row], draws)
+            def fill(row: int) -> None:
+                image = self._image(request.indices[row]) if block is None else block[row]
+                geometry.fill(places[row], image, draws[row])
 
-            list(each(fill, range(len(batch)), request.indices, geometry.draws(self.seed, request.epoch, request.keys)))
+            # Small images are all Python, and threads would only take turns.
+            (threads if threads and places[0].size >= _LEAST_VALUES_FOR_THREADS else Threads(1)).each(fill, len(batch))
         return self.policy(batch, request.epoch, request.keys) if self.policy else batch
 
     def read_in_threads(self, indices: np.ndarray, threads: int) -> Tensor:
         """In pieces, because the stored images may be far larger than the model's."""
         images = self._empty(len(indices), self.geometry.size)
         piece = max(4 * threads, _BYTES_IN_ONE_READ // (math.prod(self.source.shape(0)) * self.source.dtype.itemsize))
-        with ThreadPoolExecutor(threads) as pool:
+        with closing(Threads(threads)) as pool:
             for start in range(0, len(indices), piece):
-                images[start : start + piece] = self.read(Request(0, indices[start : start + piece]), pool.map)
+                images[start : start + piece] = self.read(Request(0, indices[start : start + piece]), pool)
         return images
 
     def _image(self, index: int) -> np.ndarray:
@@ -72,8 +77,11 @@ class Reader:
 
 
 class ImageFeed:
-    def __init__(self, reader: Reader, augment: BatchAugment, workers: int, device: torch.device) -> None:
+    def __init__(
+        self, reader: Reader, augment: BatchAugment, workers: int, device: torch.device, cores: int = 1
+    ) -> None:
         self.reader, self.augment, self.workers, self.device = reader, augment, workers, device
+        self.cores = cores
         self.labels = torch.from_numpy(reader.source.labels).to(device)
         self.resident: Tensor | None = None
 
@@ -83,11 +91,14 @@ class ImageFeed:
     def fingerprint(self) -> str:
         return self.reader.source.fingerprint
 
-    def keep_in_memory(self, budget: float, mean_pixels: float, threads: int) -> str:
+    def keep_in_memory(self, budget: float, mean_pixels: float) -> str:
         """Keeps as much work done as the budget in bytes allows, and says where the images are."""
-        source, geometry = self.reader.source, self.reader.geometry
+        source, geometry, threads = self.reader.source, self.reader.geometry, self.cores
         pixels = mean_pixels if self.reader.is_random else math.prod(geometry.size)
-        if len(self) * pixels * geometry.channels * source.dtype.itemsize > budget:
+        fits = len(self) * pixels * geometry.channels * source.dtype.itemsize <= budget
+        if source.is_packed and (self.reader.is_random or not fits):
+            return "read from the pack"
+        if not fits:
             return "read as needed"
         if not self.reader.is_random:
             self.resident = self.reader.read_in_threads(np.arange(len(self)), threads).to(self.device)
@@ -106,12 +117,17 @@ class ImageFeed:
             return
         ahead, behind = tee(requests)
         workers, pin = self.workers if prefetch else 0, self.device.type == "cuda"
-        with closing(fetched(self.reader.read, ahead, workers, pin, own_code=True)) as items:
-            for images, request in zip(items, behind, strict=True):
+        # Without workers the model waits for each batch, which leaves all its cores free to read it.
+        with (
+            closing(Threads(1 if workers else self.cores)) as threads,
+            closing(fetched(partial(self.reader.read, threads=threads), ahead, workers, pin, own_code=True)) as items,
+        ):
+            for images, request in zip(on_device(items, self.device), behind, strict=True):
                 yield self._finish(request, images)
 
     def _finish(self, request: Request, images: Tensor | None) -> Batch:
         rows = to_device(torch.from_numpy(request.indices), self.device)
-        pixels = to_device(images, self.device) if self.resident is None else self.resident.index_select(0, rows)
+        pixels = images if self.resident is None else self.resident.index_select(0, rows)
+        assert pixels is not None
         size = training_size(self.reader.augment, self.reader.geometry.size, request.done)
         return self.augment(pixels, self.labels.index_select(0, rows), request, size)

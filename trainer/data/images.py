@@ -53,14 +53,14 @@ def prepare_images(
     workers = default_workers(cores, device) if settings.workers == "auto" else settings.workers
     feeds = {
         split: ImageFeed(
-            reader, BatchAugment(reader.augment, normalise, config.seed, len(train.classes)), workers, device
+            reader, BatchAugment(reader.augment, normalise, config.seed, len(train.classes)), workers, device, cores
         )
         for split, reader in readers.items()
     }
     budget = settings.resident_mb * 2**20 if keep_in_memory else 0
-    place = feeds["train"].keep_in_memory(budget, seen.mean_pixels, cores)
+    place = feeds["train"].keep_in_memory(budget, seen.mean_pixels)
     if "val" in feeds:  # the test split is read once, and so is not kept
-        feeds["val"].keep_in_memory(budget, seen.mean_pixels, cores)
+        feeds["val"].keep_in_memory(budget, seen.mean_pixels)
 
     chosen = {"image_size": size[0] if size[0] == size[1] else size, "channels": channels, "mean": mean, "std": std}
     preprocessing = chosen | {
@@ -84,6 +84,8 @@ def prepare_images(
         description=f"{channels}x{size[0]}x{size[1]} images, {place}, augmentation {augment.preset}",
         resolved={f"data.{key}": value for key, value in chosen.items()} | {"augment": augment.model_dump()},
         preprocessing=preprocessing,
+        packs={split: source.pack.describe(source.rows) for split, source in splits.packed.items() if source.pack},
+        seal_packs=splits.seal_packs,
     )
 
 

@@ -13,7 +13,7 @@ import PIL
 
 from trainer.cache import CacheError, cache_folder, filling, short_hash
 from trainer.config.schema import DataConfig
-from trainer.data.decode import UnreadableError, examine
+from trainer.data.decode import UnreadableError
 from trainer.data.encoded import EncodedSource
 from trainer.data.feed import in_chunks
 from trainer.errors import UserError
@@ -96,7 +96,7 @@ def _examine(source: EncodedSource, indices: np.ndarray) -> tuple[list[int], lis
     traits, unreadable = [], []
     for index in indices:
         try:
-            colour, transparent = examine(*source.encoded(index))
+            colour, transparent = source.examine(index)
             traits.append(_READABLE | colour * _COLOUR | transparent * _TRANSPARENT)
         except UnreadableError as error:
             traits.append(0)

@@ -23,11 +23,11 @@ class Source(ABC):
 
     @abstractmethod
     def image(self, index: int) -> np.ndarray:
-        """Height x width x channels."""
+        """Height x width x channels. It may be a read-only view."""
 
     @abstractmethod
     def shape(self, index: int) -> tuple[int, ...]:
-        """The shape of `image(index)`, without decoding it."""
+        """The shape of `image(index)` before any shrinking, without decoding it."""
 
     @abstractmethod
     def name(self, index: int) -> str:
@@ -40,6 +40,13 @@ class Source(ABC):
     def block(self, indices: np.ndarray) -> np.ndarray | None:
         """Many images as one array, where the source holds them so."""
         return None
+
+    @property
+    def is_packed(self) -> bool:
+        return False
+
+    def unshrunk(self) -> "Source":
+        return self
 
     def most_channels(self, indices: np.ndarray) -> int:
         return self.shape(indices[0])[2]
@@ -98,6 +105,10 @@ class Subset(Source):
 
     def block(self, indices: np.ndarray) -> np.ndarray | None:
         return self.whole.block(self.indices[indices])
+
+    @property
+    def is_packed(self) -> bool:
+        return self.whole.is_packed
 
     def most_channels(self, indices: np.ndarray) -> int:
         return self.whole.most_channels(self.indices[indices])

@@ -4,13 +4,17 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
+from trainer.cache import CacheError
 from trainer.config import Config
+from trainer.config.schema import DataConfig
 from trainer.data.encoded import EncodedSource
 from trainer.data.formats import open_location
 from trainer.data.screening import Unreadable, screen
+from trainer.data.shrinking import Shrinking
 from trainer.data.source import Found, Source, Split, Subset, UnlabelledError
 from trainer.errors import UserError
 from trainer.messages import log, some_of
@@ -25,6 +29,7 @@ class Splits:
     sources: dict[Split, Source] = field(default_factory=dict)
     unreadable: dict[Split, list[Unreadable]] = field(default_factory=dict)  # by the split that listed them
     listed: dict[Split, int] = field(default_factory=dict)
+    packed: dict[Split, EncodedSource] = field(default_factory=dict)  # likewise, so a hold-out is within train
 
     @property
     def train(self) -> Source:
@@ -36,9 +41,14 @@ class Splits:
     def fingerprints(self) -> dict[Split, str]:
         return {split: source.fingerprint for split, source in self.sources.items()}
 
+    def seal_packs(self) -> None:
+        """It waits for the disk, and so is left to the end of a run."""
+        for source in self.packed.values():
+            source.seal_pack()
 
-def open_splits(config: Config, strict: bool = True) -> Splits:
-    """Without `strict`, any number of unreadable images is listed and left out."""
+
+def open_splits(config: Config, strict: bool = True, packing: Literal["no", "wanted", "required"] = "no") -> Splits:
+    """Without `strict`, any number of unreadable images is listed and left out, and none is shrunk."""
     settings, splits = config.data, Splits()
     assert settings.source is not None
     found = open_location(settings.source, "data.source", config)
@@ -53,10 +63,17 @@ def open_splits(config: Config, strict: bool = True) -> Splits:
         try:
             source = opener()
             splits.listed[split] = len(source)
+            if split == "train" and strict:
+                _shrink(source, settings)
+            # The test split is read once.
+            if isinstance(source, EncodedSource) and packing != "no" and settings.pack and split != "test":
+                _use_pack(source, settings, required=packing == "required")
             if isinstance(source, EncodedSource) and (settings.screen or not strict):
                 source, splits.unreadable[split] = screen(source, settings, strict)
             if split != "train":
                 _match(source, splits.train, split)
+            if isinstance(source, EncodedSource) and source.pack:
+                splits.packed[split] = source
             splits.sources[split] = source
         except UnlabelledError as error:
             if not may_be_unlabelled:
@@ -81,6 +98,25 @@ def open_splits(config: Config, strict: bool = True) -> Splits:
         splits.sources["train"], splits.sources["val"] = hold_out(splits.train, settings.holdout)
     splits.fingerprints()  # made once, and sent to the node's other processes with the sources
     return splits
+
+
+def _shrink(source: Source, settings: DataConfig) -> None:
+    if isinstance(source, EncodedSource):
+        source.shrinking = Shrinking(settings.shrink_to, settings.jpeg_quality)
+    elif settings.shrink_to or settings.jpeg_quality:
+        raise UserError(
+            f"data.shrink_to and data.jpeg_quality are for image files, and {settings.source} holds arrays. "
+            "Remove them."
+        )
+
+
+def _use_pack(source: EncodedSource, settings: DataConfig, required: bool) -> None:
+    try:
+        source.use_pack(settings)
+    except CacheError as error:
+        if required:
+            raise
+        log.warning(f"{error} Until then, the images are not packed.")
 
 
 def _first_of(found: Found, *splits: Split) -> Callable[[], Source]:
@@ -140,4 +176,4 @@ def hold_out(source: Source, share: float) -> tuple[Source, Source]:
             held[members[: min(max(1, round(share * len(members))), len(members) - 1)]] = True
     if not held.any():
         raise UserError("No class has an image to spare for validation. Give data.val, or set data.holdout=0.")
-    return Subset(source, np.flatnonzero(~held)), Subset(source, np.flatnonzero(held))
+    return Subset(source, np.flatnonzero(~held)), Subset(source.unshrunk(), np.flatnonzero(held))

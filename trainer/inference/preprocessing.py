@@ -58,7 +58,7 @@ class Preprocessing(BaseModel):
         """The very code that fed the run's validation."""
         self._check(source.dtype, "The data")
         augment = BatchAugment(AugmentConfig(), self.normaliser(device), 0, len(source.classes))
-        return ImageFeed(Reader(source, self.geometry, 0), augment, workers, device)
+        return ImageFeed(Reader(source, self.geometry, 0), augment, workers, device, torch.get_num_threads())
 
     def _check(self, dtype: np.dtype, name: str) -> None:
         if dtype != self.dtype:

@@ -90,7 +90,7 @@ def measure_speed(config: Config, world: World) -> tuple[float, str]:
 def _joined(config: Config) -> Iterator[World]:
     log.setLevel(logging.ERROR)  # each run would repeat the same lines
     advice = "Lower train.micro_batch_size: the comparison runs in fp32."
-    with explaining_lost_peers(), switched(config.backend), if_out_of_memory(advice):
+    with explaining_lost_peers(), switched(config), if_out_of_memory(advice):
         world = join(config.backend)
         yield world
         world.from_main(None)

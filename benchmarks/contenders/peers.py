@@ -1,0 +1,111 @@
+"""The loops that a user would write or take off the shelf."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import lightning
+import timm.data
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
+
+from contenders.work import MOMENTUM, RATE, Marks, Work, build, device
+from trainer.backend.hardware import has_fast_bf16
+
+
+def uses_bf16(work: Work) -> bool:
+    """Where it is slower, nobody who tunes by hand would keep it."""
+    return has_fast_bf16(device()) and work.model == "resnet18"
+
+
+def torchvision_loader(work: Work) -> DataLoader:
+    last = [transforms.ToTensor(), transforms.Normalize(*work.statistics)]
+    if work.model == "mlp":
+        dataset = datasets.FashionMNIST(work.data, transform=transforms.Compose(last))
+    else:
+        first = [transforms.RandomResizedCrop(work.size), transforms.RandomHorizontalFlip()]
+        dataset = datasets.ImageFolder(work.data, transforms.Compose(first + last))
+    keeping = {"persistent_workers": work.workers > 0, "pin_memory": torch.cuda.is_available()}
+    return DataLoader(dataset, work.batch, shuffle=True, drop_last=True, num_workers=work.workers, **keeping)
+
+
+def _endless(loader: Iterable[Any]) -> Iterator[Any]:
+    while True:
+        yield from loader
+
+
+def _loop(work: Work, loader: Iterable[Any], tuned: bool) -> list[float]:
+    where, marks, bf16 = device(), Marks(work), tuned and uses_bf16(work)
+    layout = torch.channels_last if tuned and work.model == "resnet18" else torch.preserve_format
+    torch.backends.cudnn.benchmark = tuned
+    model = build(work.model).to(where, memory_format=layout)
+    optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM)
+    for images, labels in islice(_endless(loader), work.steps):
+        images, labels = images.to(where, non_blocking=True, memory_format=layout), labels.to(where, non_blocking=True)
+        with torch.autocast(where.type, torch.bfloat16, enabled=bf16):
+            loss = functional.cross_entropy(model(images), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        marks.after_step()
+    return list(marks)
+
+
+def plain(work: Work) -> list[float]:
+    return _loop(work, torchvision_loader(work), tuned=False)
+
+
+def tuned(work: Work) -> list[float]:
+    return _loop(work, torchvision_loader(work), tuned=True)
+
+
+def timm_loader(work: Work) -> list[float]:
+    """The tuned loop, fed by timm: bytes to the device, and normalised there."""
+    mean, std = work.statistics
+    loader = timm.data.create_loader(
+        timm.data.ImageDataset(str(work.data)),
+        (3, work.size, work.size),
+        work.batch,
+        is_training=True,
+        color_jitter=None,
+        interpolation="bilinear",
+        mean=mean,
+        std=std,
+        num_workers=work.workers,
+        persistent_workers=work.workers > 0,
+        pin_memory=torch.cuda.is_available(),
+        device=device(),
+    )
+    return _loop(work, loader, tuned=True)
+
+
+class _Module(lightning.LightningModule):
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self.model, self.marks = build(work.model), Marks(work)
+
+    def training_step(self, batch: tuple[Tensor, Tensor], _index: int) -> Tensor:
+        return functional.cross_entropy(self.model(batch[0]), batch[1])
+
+    def on_train_batch_end(self, *_details: Any) -> None:
+        self.marks.after_step()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), RATE, MOMENTUM)
+
+
+def lightning_loop(work: Work) -> list[float]:
+    """Without its logger, checkpoints and progress bar, which would only slow it."""
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    module = _Module(work).to(memory_format=torch.channels_last)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    precision = "bf16-mixed" if uses_bf16(work) else "32-true"
+    loop = lightning.Trainer(max_steps=work.steps, devices=1, precision=precision, benchmark=True, **quiet)
+    loop.fit(module, torchvision_loader(work))
+    return list(module.marks)

@@ -1,0 +1,87 @@
+"""How many samples a process has memory for in one pass. It is reckoned and not tried: a CPU process that runs out
+is killed, and the answer must be the same each time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from trainer.backend.launcher import placement
+from trainer.backend.world import World
+from trainer.config import Config
+from trainer.messages import first_line, log
+from trainer.models.calling import TrainingModes, call_model
+from trainer.resources import usable_memory
+
+# The backward pass adds gradients and workspace to what the forward pass kept, and the allocator leaves gaps.
+_PEAK_OVER_KEPT = 1.4
+_IN_MIXED_PRECISION = 0.6  # of the bytes in fp32; norms and losses stay as they are
+_LIBRARIES = 1 << 30
+# Of the weights, their gradients and the optimizer's state, how many a process holds whole.
+_WHOLE = {"zero1": 2, "zero2": 1, "zero3": 0, "fsdp": 0}
+
+
+def memory_of_a_process(world: World) -> int:
+    """In bytes, for the process that has least. Every process must call this."""
+    if world.device.type == "cuda":
+        own = torch.cuda.get_device_properties(world.device).total_memory
+    elif world.device.type == "mps":
+        own = torch.mps.recommended_max_memory()
+    else:
+        own = usable_memory() // placement().local_processes
+    return min(world.from_all(own))
+
+
+def most_samples(
+    model: nn.Module, inputs: Callable[[int], Any], config: Config, precision: str, processes: int, memory: int
+) -> int | None:
+    """`inputs` makes a batch of that many samples. None if all fit, or if a smaller micro-batch would not help."""
+    room = memory - _LIBRARIES - _state_bytes(model, config, processes)
+    factor = _PEAK_OVER_KEPT * (1 if precision == "fp32" else _IN_MIXED_PRECISION)
+    try:
+        of_two = _kept_for_backward(model, inputs(2))
+    except RuntimeError as error:  # torch.func, for one, refuses the hooks
+        log.warning(f"The micro-batch is not fitted to memory, as the model cannot be watched: {first_line(error)}.")
+        return None
+    if room <= 0 or factor * of_two * config.train.batch_size / 2 <= room:
+        return None
+    # Some of it, such as standardised weights, does not grow with the batch.
+    each = (_kept_for_backward(model, inputs(4)) - of_two) / 2
+    return max(1, int((room / factor - (of_two - 2 * each)) / each)) if each > 0 else None
+
+
+def _state_bytes(model: nn.Module, config: Config, processes: int) -> int:
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    moments = 0 if config.backend.offload_optimizer else 1 if config.optim.name == "sgd" else 2
+    parts = [weights * (not config.backend.offload_params), trained, trained * moments]
+    whole = _WHOLE.get(config.backend.strategy, len(parts))
+    return sum(parts[:whole]) + sum(parts[whole:]) // processes + (trained if config.ema.decay else 0)
+
+
+def _kept_for_backward(model: nn.Module, inputs: Any) -> int:
+    """In eval mode, which changes no buffer. It misses little but dropout's masks."""
+    device = next(model.parameters()).device
+    state = {
+        tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers()) if _is_dense(tensor)
+    }
+    kept: dict[int, torch.UntypedStorage] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if _is_dense(tensor) and (storage := tensor.untyped_storage()).data_ptr() not in state:
+            kept[storage.data_ptr()] = storage
+        return tensor.detach()
+
+    modes = TrainingModes(model)
+    try:
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            call_model(model.eval(), tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs), False)
+    finally:
+        modes.restore()
+    return sum(storage.nbytes() for storage in kept.values())
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested

@@ -1,0 +1,154 @@
+"""The pack's file, which many processes fill and read at once. docs/speed.md has its format.
+
+A record is appended whole before the index points at it, so a killed writer leaves nothing half done. The disk may
+take those writes in another order. A draft therefore counts only until the machine restarts, and the pack gets its
+final name once it is complete and flushed.
+"""
+
+import fcntl
+import mmap
+import os
+import struct
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from trainer.cache import short_hash
+from trainer.messages import log
+
+VERSION = 1
+_MAGIC = b"PTRPACK\0"
+_HEAD = struct.Struct("<8sQQ")  # the magic, the version and the number of rows
+_ENTRY = struct.Struct("<Q")  # twice a record's offset, plus 1 if it is decoded; 0 for none
+_RECORD = struct.Struct("<QQIII")  # the row, the bytes that follow, and the height, width and channels if decoded
+_SECONDS_UNTIL_ABANDONED = 7 * 86400  # another machine may be using its own draft in a shared folder
+
+
+class PackFile:
+    def __init__(self, path: Path, rows: int) -> None:
+        self.path, self.rows = path, rows
+        self.draft = path.with_name(f"{path.stem}.{_boot()}.draft")
+        self.is_open_to_more = False
+        self._mapped: mmap.mmap | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_mapped": None}
+
+    def open(self) -> None:
+        """Makes a draft if there is no sound pack. Call it under the folder's lock."""
+        for draft in self.path.parent.glob(f"{self.path.stem}.*.draft"):
+            with suppress(FileNotFoundError):
+                if draft != self.draft and time.time() - draft.stat().st_mtime > _SECONDS_UNTIL_ABANDONED:
+                    draft.unlink()
+        for path in (self.path, self.draft):
+            if path.exists() and not self._is_sound():
+                log.warning(f"The pack {path} is damaged, and is made again.")
+                path.unlink(missing_ok=True)
+            if path.exists():
+                break
+        else:
+            beginning = self.path.with_suffix(".new")
+            beginning.write_bytes(_HEAD.pack(_MAGIC, VERSION, self.rows) + bytes(_ENTRY.size * self.rows))
+            beginning.replace(self.draft)
+        self._map()
+        self.is_open_to_more = not self.path.exists()
+
+    def _is_sound(self) -> bool:
+        mapped = self._map()
+        if mapped is None or mapped[: _HEAD.size] != _HEAD.pack(_MAGIC, VERSION, self.rows):
+            return False
+        entries = self.entries()
+        return not entries.any() or self.get(int(entries.argmax())) is not None
+
+    def _map(self) -> mmap.mmap | None:
+        """Arrays that view the earlier mapping keep it alive."""
+        for path in (self.path, self.draft, self.path):  # it may be sealed in between
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size < _HEAD.size + _ENTRY.size * self.rows:
+                    return None
+                self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                return self._mapped
+        return None
+
+    def entries(self) -> np.ndarray:
+        """By row: 0 for an image that is not held, odd for a decoded one, and even for an encoded one."""
+        if (mapped := self._mapped or self._map()) is None:
+            return np.zeros(self.rows, np.uint64)
+        return np.frombuffer(mapped, "<u8", self.rows, _HEAD.size)
+
+    def size(self) -> int:
+        mapped = self._mapped or self._map()
+        return mapped.size() if mapped else 0
+
+    def get(self, row: int) -> np.ndarray | bytes | None:
+        """Pixels, as a read-only view of the file, or an encoded image."""
+        if (mapped := self._mapped or self._map()) is None:
+            return None
+        try:
+            return _record(mapped, row)
+        except (EOFError, struct.error):  # it was appended after the file was mapped
+            with suppress(EOFError, struct.error):
+                return _record(self._map() or mapped, row)
+        return None
+
+    def put(self, row: int, image: np.ndarray | bytes) -> None:
+        if not self.is_open_to_more:
+            return
+        try:
+            descriptor = os.open(self.draft, os.O_WRONLY | os.O_APPEND)
+            try:
+                _append(descriptor, row, image)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            self.is_open_to_more = False
+            if not isinstance(error, FileNotFoundError):  # as it is once another process has sealed it
+                log.warning(
+                    f"Cannot add to the pack {self.draft}: {error.strerror}. The other images are read from their "
+                    "source. Set data.cache_dir to a folder with room, or data.pack=false."
+                )
+
+    def seal(self) -> None:
+        self.is_open_to_more = False
+        try:
+            with self.draft.open("rb") as file:
+                os.fsync(file.fileno())
+            self.draft.replace(self.path)
+        except FileNotFoundError:
+            pass  # another process was first
+        except OSError as error:
+            log.warning(f"Cannot finish the pack {self.path}: {error.strerror}. The next start tries again.")
+
+
+def _record(mapped: mmap.mmap, row: int) -> np.ndarray | bytes | None:
+    (entry,) = _ENTRY.unpack_from(mapped, _HEAD.size + _ENTRY.size * row)
+    if not entry:
+        return None
+    stored_row, length, *shape = _RECORD.unpack_from(mapped, entry // 2)
+    start = entry // 2 + _RECORD.size
+    if stored_row != row:  # the entry was read while it was being written
+        return None
+    if start + length > len(mapped):
+        raise EOFError
+    return np.ndarray(shape, np.uint8, mapped, start) if entry % 2 else mapped[start : start + length]
+
+
+def _append(descriptor: int, row: int, image: np.ndarray | bytes) -> None:
+    content = memoryview(image) if isinstance(image, bytes) else np.ascontiguousarray(image).data.cast("B")
+    head = _RECORD.pack(row, len(content), *((0, 0, 0) if isinstance(image, bytes) else image.shape))
+    # In append mode the kernel gives each write a place of its own, so writers need no lock.
+    if (written := os.writev(descriptor, [head, content])) < len(head) + len(content):
+        raise OSError(0, "the disk is full")
+    entry = 2 * (os.lseek(descriptor, 0, os.SEEK_CUR) - written) + (not isinstance(image, bytes))
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)  # or Linux would append this too
+    os.pwrite(descriptor, _ENTRY.pack(entry), _HEAD.size + _ENTRY.size * row)
+
+
+def _boot() -> str:
+    with suppress(OSError):
+        return short_hash(Path("/proc/sys/kernel/random/boot_id").read_text())
+    return short_hash(str(psutil.boot_time()))

@@ -1,0 +1,47 @@
+"""`trainer data pack`: the packs that a run would fill as it goes, filled now on all cores."""
+
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trainer.config import Config
+from trainer.data.encoded import EncodedSource
+from trainer.data.feed import in_chunks
+from trainer.data.splits import open_splits
+from trainer.errors import RunError, UserError
+from trainer.patience import LongWork
+
+
+def pack_data(config: Config) -> dict[str, Any]:
+    if not config.data.pack:
+        raise UserError("data.pack is false, so no run would read the pack. Remove that key.")
+    splits = open_splits(config, packing="required")
+    if not splits.packed:
+        raise UserError(f"{config.data.source} holds arrays, which need no decoding. Train on it as it is.")
+    found: dict[str, Any] = {}
+    for split, source in splits.packed.items():
+        assert source.pack
+        _fill(source)
+        source.seal_pack()
+        found[split] = source.pack.facts(source.rows)
+        if not source.pack.file.path.exists():
+            raise RunError(f"The pack of the {split} split is incomplete. Set data.cache_dir to a folder with room.")
+    return found
+
+
+def _fill(source: EncodedSource) -> None:
+    assert source.pack
+    missing = np.flatnonzero(source.pack.file.entries()[source.rows] == 0)
+    work = LongWork("packing images", len(missing))
+    with closing(in_chunks(partial(_read, source), missing)) as results:
+        for indices, _ in results:
+            work.advance(len(indices))
+
+
+def _read(source: EncodedSource, indices: np.ndarray) -> None:
+    assert source.pack
+    for index in indices:
+        if source.pack.has_room:
+            source.image(index)
