@@ -72,6 +72,28 @@ def test_synchronised_batchnorm_sees_the_whole_batch(pictures, monkeypatch):
 
 
 @cuda
+def test_batches_that_are_copied_on_a_side_stream_arrive_whole(pictures):
+    config = trainer.load_config(config_for(pictures), "data.resident_mb=0", "data.workers=2", "data.image_size=224")
+    requests, sums = [Request(epoch, np.arange(96)) for epoch in range(20)], []
+    for where in ("cpu", "cuda"):
+        feed = prepare_images(config, open_splits(config), torch.device(where), 2, InputDefaults()).train
+        sums.append(torch.stack([batch.inputs.double().sum((1, 2, 3)) for batch in feed.batches(requests)]).cpu())
+    assert torch.allclose(*sums, atol=1)
+
+
+@cuda
+def test_digits_compiled():
+    assert digits("cuda", "backend.compile=true")["val_top1"] >= 0.97
+
+
+@cuda
+def test_an_automatic_micro_batch_fits_the_gpu(pictures):
+    large = ["model.name=resnet50", "data.image_size=1024", "train.batch_size=96", "train.micro_batch_size=auto"]
+    settings = [config_for(pictures), "backend.device=cuda", "train.steps=2", *large]
+    assert spawn(lambda: trainer.fit(settings).summary, 1)["steps"] == 2
+
+
+@cuda
 def test_the_profile_covers_every_phase(pictures):
     config = trainer.load_config(config_for(pictures), "backend.device=cuda", "backend/zero3", "ema.decay=0.9")
     phases = spawn(lambda: profile(config, 1, 2, None), 1)["phases"]

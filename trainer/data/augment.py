@@ -1,5 +1,6 @@
 """The second half of preprocessing: a batch is augmented and normalised on the device. Channels are last."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,10 @@ from trainer.config.schema import AugmentConfig
 from trainer.data import colour, masks
 from trainer.data.feed import Batch, to_device
 from trainer.data.order import Request
+from trainer.data.threads import ALONE, LEAST_VALUES_FOR_THREADS, Threads
 from trainer.errors import UserError
 from trainer.seeding import Stream, derive, uniforms
 
-_VALUES_IN_CACHE = 1 << 18  # of floats, which three passes then find in the CPU's cache
-_LEAST_VALUES_TO_FLIP_ALONE = 1 << 13
 _PRESETS = {
     "none": AugmentConfig(flip=False, pad=0),
     "cifar": AugmentConfig(flip=True, pad=4),
@@ -65,7 +65,7 @@ class Normalise:
         self._terms = torch.tensor([first, second], device=device)
         self._by_width: dict[int, Tensor] = {}
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, images: Tensor, threads: Threads = ALONE) -> Tensor:
         if (width := images.shape[2]) not in self._by_width:
             # Repeated along a row, so that the kernel's inner loop is a row long and not three values.
             self._by_width[width] = self._terms[:, None].repeat(1, width, 1)
@@ -73,12 +73,29 @@ class Normalise:
         images = images.flip(3) if self._reverse else images
         if self._exact:  # subtracted from first, because a product would lose the digits of values far from zero
             return images.float().sub_(first).div_(second)
-        if images.is_floating_point() or not images.is_cpu or images.numel() <= _VALUES_IN_CACHE:
-            return images.float().mul_(first).add_(second)
-        result, count = torch.empty(images.shape), max(1, _VALUES_IN_CACHE // images[0].numel())
-        for part, pixels in zip(result.split(count), images.split(count), strict=True):
-            part.copy_(pixels).mul_(first).add_(second)
-        return result
+        if images.dtype == torch.uint8 and _is_faster_one_by_one(images):
+            return _scaled_one_by_one(images, first.numpy(), second.numpy(), threads)
+        return images.float().mul_(first).add_(second)
+
+
+def _is_faster_one_by_one(images: Tensor) -> bool:
+    """On a CPU, a large image then stays in the cache from one pass to the next. The values are the same."""
+    return images.is_cpu and images.is_contiguous() and math.prod(images.shape[1:]) >= LEAST_VALUES_FOR_THREADS
+
+
+def _scaled_one_by_one(images: Tensor, factors: np.ndarray, offsets: np.ndarray, threads: Threads) -> Tensor:
+    result, runs = torch.empty(images.shape, dtype=torch.float32), math.gcd(images.shape[1], 8)
+    pixels, places = (tensor.numpy().reshape(len(images), runs, -1) for tensor in (images, result))
+    factors, offsets = (np.tile(row.ravel(), images.shape[1] // runs) for row in (factors, offsets))
+
+    def scale(row: int) -> None:
+        place = places[row]
+        place[:] = pixels[row]
+        place *= factors
+        place += offsets
+
+    threads.each(scale, len(images))
+    return result
 
 
 class BatchAugment:
@@ -87,7 +104,9 @@ class BatchAugment:
     def __init__(self, config: AugmentConfig, normalise: Normalise, seed: int, classes: int) -> None:
         self.config, self.normalise, self.seed, self.classes = config, normalise, seed, classes
 
-    def __call__(self, images: Tensor, labels: Tensor, request: Request, size: tuple[int, int]) -> Batch:
+    def __call__(
+        self, images: Tensor, labels: Tensor, request: Request, size: tuple[int, int], threads: Threads = ALONE
+    ) -> Batch:
         config = self.config
 
         def draws(stream: Stream, count: int) -> np.ndarray:
@@ -99,7 +118,7 @@ class BatchAugment:
         if config.pad:
             images = shifted(images, config.pad, draws(Stream.SHIFT, 2))
         if config.flip:
-            images = flipped(images, draws(Stream.FLIP, 1))
+            images = flipped(images, draws(Stream.FLIP, 1), threads)
         if images.shape[1:3] != size:
             resized = functional.interpolate(images.float().permute(0, 3, 1, 2), size, mode="bilinear", antialias=True)
             images = resized.permute(0, 2, 3, 1)
@@ -108,7 +127,7 @@ class BatchAugment:
             images = colour.jittered(images.float(), strengths, draws(Stream.JITTER, colour.JITTER_DRAWS))
         if config.lighting:
             images = colour.lit(images.float(), config.lighting, draws(Stream.LIGHTING, colour.LIGHTING_DRAWS))
-        images = self.normalise(images) if is_pixels else images
+        images = self.normalise(images, threads) if is_pixels else images
         if config.cutout:
             images = masks.cut_out(images, config.cutout, draws(Stream.CUTOUT, masks.CUTOUT_DRAWS))
         if config.erase:
@@ -119,17 +138,22 @@ class BatchAugment:
         return Batch(images.permute(0, 3, 1, 2), labels)
 
 
-def flipped(images: Tensor, draws: np.ndarray) -> Tensor:
+def flipped(images: Tensor, draws: np.ndarray, threads: Threads = ALONE) -> Tensor:
     """It may overwrite the images."""
-    if images.is_cpu and images.is_contiguous() and images[0].numel() >= _LEAST_VALUES_TO_FLIP_ALONE:
-        # torch would copy each pixel's three bytes with a call of their own, and take longer than the resize.
-        for image in (images.numpy()[row] for row in np.flatnonzero(draws < 0.5)):
-            before = image.copy()
-            for channel in range(image.shape[2]):
-                image[:, :, channel] = before[:, ::-1, channel]
+    rows = np.flatnonzero(draws < 0.5)
+    if _is_faster_one_by_one(images):
+        pixels = images.numpy()
+        threads.each(lambda number: _mirror(pixels[rows[number]]), len(rows))
         return images
-    chosen = to_device(torch.from_numpy(np.flatnonzero(draws < 0.5)), images.device)
+    chosen = to_device(torch.from_numpy(rows), images.device)
     return images.index_copy(0, chosen, images.index_select(0, chosen).flip(2))
+
+
+def _mirror(image: np.ndarray) -> None:
+    """By channel: torch and NumPy would copy each pixel's three bytes with a call of their own."""
+    before = image.copy()
+    for channel in range(image.shape[2]):
+        image[:, :, channel] = before[:, ::-1, channel]
 
 
 def shifted(images: Tensor, pad: int, draws: np.ndarray) -> Tensor:

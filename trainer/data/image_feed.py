@@ -19,10 +19,9 @@ from trainer.data.geometry import Geometry
 from trainer.data.order import Request
 from trainer.data.policy import Policy
 from trainer.data.source import Source
-from trainer.data.threads import Threads
+from trainer.data.threads import ALONE, LEAST_VALUES_FOR_THREADS, Threads
 
 _BYTES_IN_ONE_READ = 64 << 20
-_LEAST_VALUES_FOR_THREADS = 1 << 13
 
 
 @dataclass
@@ -40,7 +39,7 @@ class Reader:
     def is_random(self) -> bool:
         return bool(self.geometry.crop_scale or self.policy)
 
-    def read(self, request: Request, threads: Threads | None = None) -> Tensor:
+    def read(self, request: Request, threads: Threads = ALONE) -> Tensor:
         geometry = self.geometry
         if geometry.crop_scale:  # a random crop is resized once, straight to the size of this part of the run
             geometry = replace(geometry, size=training_size(self.augment, geometry.size, request.done))
@@ -55,8 +54,8 @@ class Reader:
                 image = self._image(request.indices[row]) if block is None else block[row]
                 geometry.fill(places[row], image, draws[row])
 
-            # Small images are all Python, and threads would only take turns.
-            (threads if threads and places[0].size >= _LEAST_VALUES_FOR_THREADS else Threads(1)).each(fill, len(batch))
+            is_large = places[0].size >= LEAST_VALUES_FOR_THREADS or (block is None and self.decoded is None)
+            (threads if is_large else ALONE).each(fill, len(batch))
         return self.policy(batch, request.epoch, request.keys) if self.policy else batch
 
     def read_in_threads(self, indices: np.ndarray, threads: int) -> Tensor:
@@ -111,23 +110,22 @@ class ImageFeed:
         return "kept decoded in memory"
 
     def batches(self, requests: Iterable[Request], prefetch: bool = True) -> Generator[Batch, None, None]:
-        if self.resident is not None:
-            for request in requests:
-                yield self._finish(request, None)
-            return
-        ahead, behind = tee(requests)
-        workers, pin = self.workers if prefetch else 0, self.device.type == "cuda"
-        # Without workers the model waits for each batch, which leaves all its cores free to read it.
-        with (
-            closing(Threads(1 if workers else self.cores)) as threads,
-            closing(fetched(partial(self.reader.read, threads=threads), ahead, workers, pin, own_code=True)) as items,
-        ):
-            for images, request in zip(on_device(items, self.device), behind, strict=True):
-                yield self._finish(request, images)
+        # While this thread makes a batch the model waits, which leaves all its cores free to help.
+        with closing(Threads(self.cores)) as threads:
+            if self.resident is not None:
+                for request in requests:
+                    yield self._finish(request, None, threads)
+                return
+            ahead, behind = tee(requests)
+            workers, pin = self.workers if prefetch else 0, self.device.type == "cuda"
+            read = self.reader.read if workers else partial(self.reader.read, threads=threads)
+            with closing(fetched(read, ahead, workers, pin, own_code=True)) as items:
+                for images, request in zip(on_device(items, self.device), behind, strict=True):
+                    yield self._finish(request, images, threads)
 
-    def _finish(self, request: Request, images: Tensor | None) -> Batch:
+    def _finish(self, request: Request, images: Tensor | None, threads: Threads) -> Batch:
         rows = to_device(torch.from_numpy(request.indices), self.device)
         pixels = images if self.resident is None else self.resident.index_select(0, rows)
         assert pixels is not None
         size = training_size(self.reader.augment, self.reader.geometry.size, request.done)
-        return self.augment(pixels, self.labels.index_select(0, rows), request, size)
+        return self.augment(pixels, self.labels.index_select(0, rows), request, size, threads)

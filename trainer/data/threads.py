@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
+# Smaller images are all Python, and threads would only take turns.
+LEAST_VALUES_FOR_THREADS = 1 << 13
+_MOST_THREADS = 16  # likewise
+
 
 class Threads:
     """The calling thread is one of them. A future for each image would cost a tenth of the image's time."""
 
     def __init__(self, count: int) -> None:
-        self._helpers = count - 1
+        self._helpers = min(count, _MOST_THREADS) - 1
         self._pool = ThreadPoolExecutor(self._helpers) if self._helpers else None
 
     def each(self, work: Callable[[int], None], count: int) -> None:
@@ -29,3 +33,6 @@ class Threads:
     def close(self) -> None:
         if self._pool:
             self._pool.shutdown()
+
+
+ALONE = Threads(1)

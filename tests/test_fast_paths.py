@@ -1,0 +1,175 @@
+"""What is done for speed, held to what the plain way gives."""
+
+import io
+import itertools
+import platform
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from torch import nn
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as reference
+
+import trainer
+from support.groups import in_group
+from support.images import write_folders
+from support.nets import Net
+from support.runs import command, config_for, difference, fit_all
+from trainer.backend import capacity
+from trainer.backend.allocator import keeping_freed_tensors
+from trainer.data import Request, decode, open_splits, prepare_images
+from trainer.data.geometry import random_box
+from trainer.objects import InputDefaults
+from trainer.plan import largest_micro_batch
+
+MEAN, STD = [0.4, 0.5, 0.6], [0.5, 1.0, 0.25]
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    return write_folders(tmp_path_factory.mktemp("photos"), lambda i: (40 + 23 * i, 300 - 15 * i), train=16, val=3)
+
+
+def test_the_fast_jpeg_decoder_gives_the_pixels_of_pillow():
+    rng = np.random.default_rng(0)
+    for sampling, progressive, mode in itertools.product((0, 1, 2), (False, True), ("RGB", "L")):
+        for size in rng.integers(1, 70, (4, 2)):
+            picture = Image.fromarray(rng.integers(0, 256, (*size, 3), dtype=np.uint8)).convert(mode)
+            picture.save(file := io.BytesIO(), "JPEG", subsampling=sampling, progressive=progressive)
+            assert np.array_equal(decode._plain_jpeg(Image.open(file)), np.atleast_3d(Image.open(file)))
+
+
+def test_real_photos_decode_as_in_pillow(real_data):
+    for path in sorted((real_data / "flowers/val").rglob("*.jpg")):
+        assert np.array_equal(decode.decode(str(path)), np.asarray(Image.open(path)))
+
+
+# torchvision resizes tensors by torch and pictures by Pillow. Those two clip a bicubic overshoot differently.
+@pytest.mark.parametrize(
+    ("interpolation", "kind", "grey_levels"),
+    [("bilinear", reference.to_image, 0), ("bicubic", reference.to_image, 0), ("bilinear", Image.Image.copy, 1)],
+)
+@pytest.mark.parametrize("size", [24, 96], ids=["by the batch", "one by one in threads"])
+def test_training_batches_are_those_of_torchvision(photos, size, interpolation, kind, grey_levels):
+    settings = {"source": str(photos), "image_size": size, "mean": MEAN, "std": STD, "interpolation": interpolation}
+    config = trainer.load_config({"data": settings | {"workers": 0}})
+    splits = open_splits(config, packing="wanted")
+    feed = prepare_images(config, splits, torch.device("cpu"), 3, InputDefaults()).train
+    [batch], flips = feed.batches([Request(5, np.arange(16))]), []
+    for index, draws in enumerate(feed.reader.geometry.draws(0, 5, np.arange(16))):
+        image = Image.open(splits.train.name(index))
+        box = random_box(image.height, image.width, (0.08, 1), draws)
+        crop = reference.resized_crop(kind(image), *box, [size, size], InterpolationMode(interpolation))
+        expected = reference.normalize(reference.to_image(crop) / 255, MEAN, STD)
+        gaps = [
+            (batch.inputs[index] - each).abs().amax((1, 2)) * torch.tensor(STD) for each in (expected, expected.flip(2))
+        ]
+        flips.append(bool(gaps[1].max() < gaps[0].max()))
+        assert 255 * gaps[flips[-1]].max() < grey_levels + 0.01
+    assert 3 < sum(flips) < 13
+
+
+def test_one_by_one_gives_the_very_values_of_the_batch(photos, monkeypatch):
+    config = trainer.load_config(f"data.source={photos}", "data.image_size=[60,70]", "data.channel_order=bgr")
+
+    def inputs():
+        feed = prepare_images(config, open_splits(config), torch.device("cpu"), 2, InputDefaults()).train
+        return next(feed.batches([Request(0, np.arange(16))])).inputs
+
+    fast = inputs()
+    monkeypatch.setattr("trainer.data.augment.LEAST_VALUES_FOR_THREADS", 1 << 30)
+    assert torch.equal(fast, inputs())
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_freed_tensors_are_used_again_without_page_faults():
+    def page_faults():
+        for _ in range(12):  # until the heap has settled
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            torch.ones(40 << 20, dtype=torch.uint8)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    with keeping_freed_tensors():
+        assert page_faults() < 10
+
+
+def test_ddp_sends_gradients_once_a_step(pictures, tmp_path):
+    def work():
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+        sent, build = [], nn.parallel.DistributedDataParallel.__init__
+
+        def counting(self, module, *arguments, **options):
+            build(self, module, *arguments, **options)
+            if isinstance(module, Net):
+                self.register_comm_hook(None, lambda state, bucket: sent.append(1) or allreduce_hook(state, bucket))
+
+        nn.parallel.DistributedDataParallel.__init__ = counting
+        trainer.fit(config_for(pictures), "train.steps=3", "train.micro_batch_size=2", f"run.dir={tmp_path / 'run'}")
+        return len(sent)
+
+    assert in_group(2, work) == 3
+
+
+def test_the_memory_of_a_sample_is_what_autograd_keeps():
+    model = nn.Sequential(nn.Linear(100, 1000), nn.ReLU(), nn.Linear(1000, 10))
+    config = trainer.load_config("train.batch_size=1000000")
+    state, each = 3 * 4 * (101 * 1000 + 1001 * 10), 4 * (100 + 1000)
+    memory = capacity._LIBRARIES + state + int(capacity._PEAK_OVER_KEPT * each * 500.5)
+    assert capacity.most_samples(model, lambda count: torch.ones(count, 100), config, "fp32", 1, memory) == 500
+
+
+def test_a_frozen_backbone_leaves_room_for_more_samples():
+    model, config = torchvision.models.resnet18(), trainer.load_config("train.batch_size=100000")
+    arguments = (model, lambda count: torch.ones(count, 3, 64, 64), config, "fp32", 1, 2 << 30)
+    whole = capacity.most_samples(*arguments)
+    nn.ModuleList([model.conv1, model.bn1, model.layer1, model.layer2]).requires_grad_(False)
+    assert capacity.most_samples(*arguments) > 3 * whole
+
+
+@pytest.mark.parametrize(("processes", "most", "micro"), [(1, None, 96), (1, 95, 48), (2, 40, 24), (3, 1, 1)])
+def test_the_micro_batch_is_the_largest_that_fits_and_shares_out(processes, most, micro):
+    assert largest_micro_batch(96, processes, most) == micro
+
+
+def test_an_automatic_micro_batch_fits_memory_and_is_kept_on_resume(pictures, monkeypatch, messages):
+    base = [config_for(pictures), "train.micro_batch_size=auto", "train.steps=4"]
+    with monkeypatch.context() as patch:
+        patch.setattr(capacity, "usable_memory", lambda: capacity._LIBRARIES + 200_000)
+        small = trainer.fit(base, "run.dir=small")
+    assert small.config.train.micro_batch_size == 4 and "A micro-batch of 16 would not fit" in messages.text
+    assert difference(small.dir, trainer.fit(base, "train.micro_batch_size=4").dir) == 0
+    assert trainer.fit(base, "run.dir=small", "train.steps=5").config.train.micro_batch_size == 4
+    assert trainer.fit(base, "run.dir=large").config.train.micro_batch_size == 16
+
+
+@pytest.mark.slow
+def test_a_compiled_run_is_the_same_run_and_compiles_once(pictures, tmp_path):
+    base = [config_for(pictures), "train.steps=7"]
+    layouts = ("ddp", "zero2")
+    cases = {name: [f"backend/{name}", "backend.compile=true"] for name in layouts}
+
+    def work():
+        from torch._dynamo import config
+        from torch._dynamo.utils import counters
+
+        config.error_on_recompile = True
+        return fit_all(1, tmp_path, base, cases), counters["stats"]["unique_graphs"]
+
+    folders, graphs = in_group(2, work)
+    eager = trainer.fit(base).dir
+    assert graphs >= len(layouts)
+    for name, folder in folders.items():
+        assert difference(eager, folder) < 1e-5, name
+
+
+@pytest.mark.slow
+def test_a_missing_compiler_is_named():
+    missing = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("inductor").absolute())}
+    done = command("train", "digits", "backend.compile=true", "backend.device=cpu", env=missing)
+    assert done.returncode == 2 and "C++ compiler" in done.stderr and "Traceback" not in done.stderr
