@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
@@ -12,16 +13,17 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m compileall -q trainer
 	touch $@
 
 train: $(INSTALLED)
 	$(BIN)/trainer train digits $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not install and not slow and not cluster" $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadfile -m "not install and not slow and not cluster" $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -n $(JOBS) -m slow $(ARGS)
 
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest -m cluster $(ARGS)

@@ -14,6 +14,9 @@ os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", PYTHONPA
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 
+# Tests run side by side, and an OpenMP thread that spins while it waits would hold up the others tenfold.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+
 # The tests that need a hub start their own, and name it to a new process.
 os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
 

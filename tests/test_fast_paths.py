@@ -98,6 +98,17 @@ def test_freed_tensors_are_used_again_without_page_faults():
         assert page_faults() < 10
 
 
+def test_channels_last_is_kept_from_a_layer_that_it_would_corrupt_memory_in(pictures, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 3, 1, stride=2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model[1].register_forward_pre_hook(lambda _, inputs: formats.add(inputs[0].is_contiguous()))
+    formats, settings = set(), [config_for(pictures), "train.steps=1"]
+    trainer.fit(settings, model=model)
+    assert formats == {True}
+    with pytest.raises(trainer.UserError, match="corrupts memory when it trains 1 in channels_last"):
+        trainer.fit(settings, "backend.channels_last=true", model=model)
+
+
 def test_ddp_sends_gradients_once_a_step(pictures, tmp_path):
     def work():
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook

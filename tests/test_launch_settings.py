@@ -39,6 +39,11 @@ def with_file(content, *layers):
     return follow_launcher(layers, "backend.deepspeed_config=ds.json")
 
 
+def test_accelerates_inductor_is_the_trainers_own_compile(launched):
+    launched({"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR", "ACCELERATE_DYNAMO_MODE": "default"})
+    assert chosen(follow_launcher()) == {"backend.compile": True}
+
+
 def chosen(config):
     defaults = flattened(load_config())
     return {key: value for key, value in flattened(config).items() if value != defaults[key]}

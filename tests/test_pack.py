@@ -207,15 +207,16 @@ def test_a_stored_version_1_pack_opens_and_is_as_the_docs_say():
 
 def test_shrinking_is_close_to_pillow_and_leaves_validation_alone(photos):
     # A JPEG's own scaling rounds an odd side up, which moves the far edge by up to a quarter of a pixel.
-    for overrides, tolerance in ((SHRUNK[:1], 4), (SHRUNK, 12)):
-        sources = opened(photos / "train", *overrides)
-        assert holds_the_pixels(sources["val"])
-        for index in range(len(train := sources["train"])):
-            whole, small = by_pillow(train.name(index)), train.image(index)
-            scale = 20 / min(whole.shape[:2])
-            assert small.shape == (round(whole.shape[0] * scale), round(whole.shape[1] * scale), whole.shape[2])
-            reference = Image.fromarray(whole.squeeze()).resize(small.shape[1::-1], Image.Resampling.BICUBIC)
-            assert np.abs(small - np.atleast_3d(reference).astype(int)).mean() < tolerance
+    shrunk, encoded = (opened(photos / "train", *overrides) for overrides in (SHRUNK[:1], SHRUNK))
+    assert holds_the_pixels(shrunk["val"]) and holds_the_pixels(encoded["val"])
+    for index in range(len(train := shrunk["train"])):
+        whole, small = by_pillow(train.name(index)), train.image(index)
+        scale = 20 / min(whole.shape[:2])
+        assert small.shape == (round(whole.shape[0] * scale), round(whole.shape[1] * scale), whole.shape[2])
+        reference = Image.fromarray(whole.squeeze()).resize(small.shape[1::-1], Image.Resampling.BICUBIC)
+        assert np.abs(small - np.atleast_3d(reference).astype(int)).mean() < 4
+        Image.fromarray(small.squeeze()).save(again := io.BytesIO(), "JPEG", quality=80)
+        assert np.array_equal(encoded["train"].image(index), by_pillow(again))
     file = opened(photos, *SHRUNK, "data.pack_mb=0")["train"].pack.file
     assert min(Image.open(io.BytesIO(file.get(0))).size) == 20
 

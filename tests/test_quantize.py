@@ -55,7 +55,7 @@ def test_a_layer_computes_what_integers_would_and_the_range_moves_as_by_hand():
     assert [model.int8_ranges.low.item(), model.int8_ranges.high.item()] == pytest.approx([low, high])
 
     weight, step = model[0].weight.detach(), max(-low, high) / 127
-    steps = weight.abs().amax(1) / 127
+    steps = weight.abs().amax(1) / 64
     products = (batch / step).round().clamp(-128, 127).long() @ (weight / steps[:, None]).round().long().T
     assert torch.allclose(outputs, products * step * steps + model[0].bias, atol=1e-5)
     outputs.sum().backward()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import wandb
 from PIL import Image
 
 import trainer
@@ -122,7 +123,8 @@ def test_a_thousand_classes_get_a_picture_and_their_worst_pairs():
     assert pixels[1, 225, 0] > pixels[1, 225, 2] and pixels[100, 100, 2] > pixels[100, 100, 0]
 
 
-def test_wandb_gets_the_matrix_the_predictions_and_on_request_the_model(pictures):
+def test_wandb_gets_the_matrix_the_predictions_and_on_request_the_model(pictures, request):
+    request.addfinalizer(wandb.teardown)  # or the commands of later tests would share this process's client
     settings = ["log.wandb.mode=offline", "log.wandb.artifact=true", "train.steps=2", "run.dir=run"]
     done = trainer.fit(config_for(pictures), settings).summary
     [file] = Path("run/wandb").glob("offline-run-*/*.wandb")

@@ -18,6 +18,7 @@ from trainer.config import Config, ConfigLike, flattened, updated
 from trainer.config.keys import is_layout
 from trainer.config.schema import ModelConfig
 from trainer.errors import UserError
+from trainer.imports import without_collecting
 from trainer.messages import log
 from trainer.objects import Result, UserObjects
 from trainer.signals import StopRequest, handling
@@ -126,7 +127,10 @@ def with_data(config: Config) -> Config:
 def _run(config: Config, objects: UserObjects, model_everywhere: bool = False) -> Result:
     stop = StopRequest(speaks=placement().rank == 0)
     with handling(stop):
-        from trainer.runner import run
+        with without_collecting():
+            import torch._dynamo  # noqa: F401 (the first optimizer would import it)
+
+            from trainer.runner import run
 
         return run(config, objects, stop, model_everywhere)
 

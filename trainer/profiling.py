@@ -92,6 +92,8 @@ class _Observer(Reporter):
         if 0 < measured <= self._steps:
             self._laps.append(lap)
         if measured == self._steps:
+            if self._parts.config.backend.compile:  # compiled code does not call the hooks
+                self._watching.enter_context(torch.compiler.set_stance("force_eager"))
             self._time_modules(self._parts.model)
         elif measured == 2 * self._steps:
             self._watching.close()

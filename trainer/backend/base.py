@@ -203,6 +203,7 @@ class Backend(ABC):
             **{key: None if self.layout.strategy == "single" else str(value) for key, value in place.items()},
             **dict.fromkeys(key for key in os.environ if key.startswith(_ALREADY_IN_THE_CONFIG)),
             "ACCELERATE_USE_DEEPSPEED": None,
+            **({"ACCELERATE_DYNAMO_BACKEND": None} if self.config.backend.compile else {}),
             "ACCELERATE_TORCH_DEVICE": str(world.device),
             "OMP_NUM_THREADS": str(torch.get_num_threads()),
             "LOCAL_WORLD_SIZE": os.environ.get("LOCAL_WORLD_SIZE"),

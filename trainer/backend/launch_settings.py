@@ -83,6 +83,9 @@ def _follow_accelerate(demands: Demands, command: AccelerateCommand) -> None:
     # The launcher passes "no" when it was told nothing, too.
     if (precision := env.get("ACCELERATE_MIXED_PRECISION", "no").lower()) != "no" or command.precision_flag:
         settings["precision"] = "fp32" if precision == "no" else precision
+    compiler = env.get("ACCELERATE_DYNAMO_BACKEND", "no").lower(), env.get("ACCELERATE_DYNAMO_MODE", "default")
+    if compiler == ("inductor", "default"):
+        settings["compile"] = True
     if _is_set("ACCELERATE_USE_CPU"):
         settings["device"] = "cpu"
     for key, value in settings.items():

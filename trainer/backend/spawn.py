@@ -21,6 +21,7 @@ import cloudpickle
 
 from trainer.backend.launcher import RENDEZVOUS_VARIABLE, Placement
 from trainer.errors import PeerLostError, RunError, Stopped, TrainerError, UserError
+from trainer.imports import exit_without_collecting
 from trainer.resources import usable_cores
 from trainer.signals import handling
 
@@ -119,6 +120,7 @@ def _ending(status: int) -> str:
 def serve(name: str) -> None:
     """The life of one started process."""
     folder, rank = Path(name), int(os.environ["RANK"])
+    exit_without_collecting()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         result = pickle.loads((folder / "work").read_bytes())()

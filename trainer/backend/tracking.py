@@ -82,7 +82,7 @@ class Tracker:
             "mode": mode,
             "id": self._id,
             "resume": "allow" if mode == "online" else None,
-            "dir": self._folder,
+            "dir": self._folder.absolute(),  # the client's process may be from before a change of folder
             "entity": chosen.entity,
             "name": chosen.name or os.environ.get("WANDB_NAME") or self._name,
             "tags": chosen.tags or None,

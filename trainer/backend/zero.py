@@ -37,6 +37,8 @@ class ZeroBackend(Backend):
 
     def _prepare(self) -> None:
         load_deepspeed(self.world.device)
+        # ZeRO-3 puts its own function there for good, and an export would then find no linear layer.
+        self._cleanup.callback(setattr, nn.functional, "linear", nn.functional.linear)
         parameters = list(self.model.parameters())
         size = sum(parameter.numel() for parameter in parameters)
         settings = deepspeed_settings(

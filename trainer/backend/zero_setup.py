@@ -15,6 +15,7 @@ from torch import nn
 
 from trainer.config import Config
 from trainer.errors import UserError
+from trainer.imports import without_collecting
 
 _LEAST_BUCKET, _MOST_BUCKET = 1 << 20, 50_000_000
 
@@ -24,7 +25,7 @@ def load_deepspeed(device: torch.device) -> None:
         raise UserError("ZeRO needs DeepSpeed, which is installed on Linux only. Use backend.strategy=ddp.")
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     # Its logger binds stdout at import, and stdout is for results.
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), without_collecting():
         import deepspeed
 
     if (found := deepspeed.get_accelerator().device_name()) != device.type:

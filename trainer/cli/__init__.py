@@ -11,6 +11,7 @@ import typer
 from trainer.backend.launcher import placement
 from trainer.cli import data, shipping, training
 from trainer.errors import PeerLostError, Stopped, TrainerError, UserError
+from trainer.imports import exit_without_collecting
 from trainer.messages import printable
 from trainer.signals import ignore_stop_signals
 
@@ -66,6 +67,7 @@ def _without_launcher_flags(words: list[str]) -> list[str]:
 
 
 def main() -> None:
+    exit_without_collecting()
     try:
         app(_without_launcher_flags(sys.argv[1:]), prog_name="trainer")
     except Stopped:

@@ -59,7 +59,8 @@ def nearest_key(wrong: str) -> str:
 
     def score(key: str) -> float:
         key_section, _, key_name = key.rpartition(".")
-        return 2 * likeness(name, key_name) + likeness(section, key_section)
+        # Two empty sections are no likeness, or every section would beat a key that lacks its own.
+        return 2 * likeness(name, key_name) + (likeness(section, key_section) if section else 0)
 
     return max([*LEAVES, *SECTIONS], key=score)
 

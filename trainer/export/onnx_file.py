@@ -70,6 +70,7 @@ def _quantized(graph: Graph, int8: Int8, beside: Path) -> onnx.ModelProto:
             _Reader(int8),
             op_types_to_quantize=_LAYERS + ([] if is_transformer else _BETWEEN_LAYERS),
             per_channel=True,
+            reduce_range=True,  # weights from -64 to 64, as training simulates them
             # The pair for which x86 and Arm have fast kernels.
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,

@@ -13,6 +13,7 @@ from torch import fx, nn
 from trainer.export.graph import Graph, Int8, converting
 from trainer.inference.runtimes import PT2_METADATA, load_torchao
 from trainer.quantize import grid
+from trainer.quantize.ranges import MOST_WEIGHT_CODE
 
 _MOVES = tuple(f"aten.{name}" for name in ("flatten", "view", "reshape", "dropout", "transpose", "contiguous"))
 
@@ -39,7 +40,9 @@ def _quantized(graph: Graph, int8: Int8) -> nn.Module:
     settings = x86.get_default_x86_inductor_quantization_config()
     observer = MovingAverageMinMaxObserver.with_args(averaging_constant=0.1, eps=1e-8)
     activations = replace(settings.input_activation, observer_or_fake_quant_ctr=observer)
-    weights = replace(settings.weight, quant_min=-127)  # the grid that training simulates
+    weights = replace(
+        settings.weight, quant_min=-MOST_WEIGHT_CODE, quant_max=MOST_WEIGHT_CODE
+    )  # the grid that training simulates
     settings = replace(settings, input_activation=activations, output_activation=activations, weight=weights)
     prepared = quantize_pt2e.prepare_pt2e(
         _export(graph.model, graph).module(), x86.X86InductorQuantizer().set_global(settings)

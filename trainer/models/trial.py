@@ -13,6 +13,7 @@ from trainer.errors import UserError, is_out_of_memory
 from trainer.models.calling import TrainingModes, call_model
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_LEAST_SAFE_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,18 @@ class Trial:
 def run_trial(model: nn.Module, inputs: Any, samples: int, channels_last: bool | str, keys: str | None = None) -> Trial:
     """`keys` are the settings to name if it fails."""
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    trains_on = inputs.device if isinstance(inputs, Tensor) else device
     inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
     convolves = (
         isinstance(inputs, Tensor) and inputs.ndim == 4 and any(isinstance(m, nn.Conv2d) for m in model.modules())
     )
+    if channels_last is not False and (unsafe := _unsafe_in_channels_last(model, trains_on)):
+        if channels_last is True:
+            raise UserError(
+                f"On this CPU, PyTorch corrupts memory when it trains {unsafe} in channels_last: it is a strided 1x1 "
+                f"convolution of under {_LEAST_SAFE_CHANNELS} channels. Set backend.channels_last=auto."
+            )
+        convolves = False
     formats = [channels_last is True] if channels_last != "auto" else [True, False] if convolves else [False]
     for attempt in formats:
         try:
@@ -48,6 +57,17 @@ def run_trial(model: nn.Module, inputs: Any, samples: int, channels_last: bool |
         "backend.channels_last" if channels_last is True else "data.image_size, data.channels and model.args"
     )
     raise UserError(f"The model fails on inputs of shape {shapes}{place}: {failure}\nCheck {keys}.") from failure
+
+
+def _unsafe_in_channels_last(model: nn.Module, device: torch.device) -> str | None:
+    """oneDNN's AVX2 kernel for the weights' gradient writes past its buffer (seen in torch 2.14)."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX2" or device.type != "cpu":
+        return None
+    for name, layer in model.named_modules():
+        is_strided_1x1 = isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and layer.stride != (1, 1)
+        if is_strided_1x1 and layer.in_channels < _LEAST_SAFE_CHANNELS:
+            return name
+    return None
 
 
 def _forward(model: nn.Module, inputs: Any, samples: int, channels_last: bool) -> Trial:

@@ -7,6 +7,8 @@ from trainer.config.schema import QuantizeConfig
 
 RANGES = "int8_ranges"  # the submodule's name in the model, and so in its weights
 _LEAST_SCALE = 1e-8
+# x86 CPUs without VNNI add two products in 16 bits. With larger weights that overflows.
+MOST_WEIGHT_CODE = 64
 
 
 def grid(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,9 +20,9 @@ def grid(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
 
 def rounded_weight(weight: Tensor) -> Tensor:
     """With a scale for each output channel, folding BatchNorm in later changes the scales and none of the codes."""
-    scale = (weight.detach().flatten(1).abs().amax(1) / 127).clamp(min=_LEAST_SCALE)
+    scale = (weight.detach().flatten(1).abs().amax(1) / MOST_WEIGHT_CODE).clamp(min=_LEAST_SCALE)
     return torch.fake_quantize_per_channel_affine(
-        weight, scale, torch.zeros_like(scale, dtype=torch.int32), 0, -127, 127
+        weight, scale, torch.zeros_like(scale, dtype=torch.int32), 0, -MOST_WEIGHT_CODE, MOST_WEIGHT_CODE
     )
 
 

@@ -99,7 +99,8 @@ def _joined(config: Config) -> Iterator[World]:
 def _for_comparison(config: Config) -> Config:
     """In half precision, rounding would hide a small fault."""
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
-    return updated(config, {"backend.precision": "fp32", "data.resident_mb": 0, "data.workers": 0})
+    plain = {"backend.precision": "fp32", "backend.compile": False}  # compiled code would not see the noise
+    return updated(config, plain | {"data.resident_mb": 0, "data.workers": 0})
 
 
 def _assemble(config: Config, world: World) -> Parts:
