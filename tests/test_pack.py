@@ -217,6 +217,7 @@ def test_shrinking_is_close_to_pillow_and_leaves_validation_alone(photos):
         assert np.abs(small - np.atleast_3d(reference).astype(int)).mean() < 4
         Image.fromarray(small.squeeze()).save(again := io.BytesIO(), "JPEG", quality=80)
         assert np.array_equal(encoded["train"].image(index), by_pillow(again))
+    assert packed(photos, *SHRUNK, "data.pack_mb=0")["train"]["encoded"] == 48
     file = opened(photos, *SHRUNK, "data.pack_mb=0")["train"].pack.file
     assert min(Image.open(io.BytesIO(file.get(0))).size) == 20
 

@@ -20,6 +20,7 @@ def test_an_mlp_reaches_85_percent_on_fashion_mnist_with_defaults():
 
 def test_a_conv_net_learns_flowers_under_zero3_with_bf16_on_two_processes(real_data):
     recipe = ["model.name=convnet", "train.batch_size=32", "train.epochs=12", "optim.lr=0.03"]
+    recipe.append("data.image_size=32")  # a CPU without bf16 computes it ten times slower
     layout = ["backend/zero3", "backend/bf16", "backend.processes=2", "backend.device=cpu"]
     result = json.loads(succeed("train", f"data.source={real_data / 'flowers'}", *recipe, *layout, timeout=600).stdout)
     assert (result["strategy"], result["precision"], result["processes"], result["val_samples"]) == (

@@ -34,7 +34,7 @@ def test_state_outside_the_checkpoint_fails_and_a_refusal_is_named(pictures):
 
 @pytest.mark.slow
 def test_rounding_that_a_deep_net_amplifies_passes(pictures):
-    done = verify(pictures, "model.name=shufflenet_v2_x0_5", "data.image_size=32", "--backends=zero2", "--json")
+    done = verify(pictures, "model.name=support.nets:deep", "--backends=zero2", "--json")
     found = json.loads(done.stdout)
     assert done.returncode == 0 and verdicts(done)["zero2"] == "rounding" and found["fastest"] in verdicts(done)
     row = found["layouts"][1]

@@ -1,5 +1,6 @@
 """Models that have what makes layouts differ."""
 
+import math
 import os
 
 import torch
@@ -126,3 +127,9 @@ class Drifting(Net):
     def forward(self, images):
         self.calls += 1
         return super().forward(images) + self.calls
+
+
+def deep(num_classes, input_shape):
+    """Each BatchNorm over a few samples magnifies what rounding has done before it."""
+    blocks = [layer for _ in range(8) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(input_shape), 16), *blocks, nn.Linear(16, num_classes))
