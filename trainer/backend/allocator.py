@@ -4,11 +4,25 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from torch import nn
+
+from trainer.backend.building import is_large
+from trainer.config.schema import BackendConfig
+
+_BYTES_THAT_ZERO_IS_CHOSEN_FOR = 256 << 20  # of weights. Keeping would give up most of what ZeRO-2 saves
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 # The thresholds are those that glibc soon rises to by itself.
 _AFTERWARDS = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65_536}
+
+
+def allocator_for(config: BackendConfig, model: nn.Module) -> AbstractContextManager[None]:
+    if config.cuts_weights and is_large(model):
+        return returning_freed_tensors()
+    if config.strategy.startswith("zero") and is_large(model, _BYTES_THAT_ZERO_IS_CHOSEN_FOR):
+        return nullcontext()
+    return keeping_freed_tensors()
 
 
 def keeping_freed_tensors() -> AbstractContextManager[None]:

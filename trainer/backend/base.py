@@ -13,10 +13,9 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import GradientAccumulationPlugin
 from torch import Tensor, nn
 
-from trainer.backend.allocator import keeping_freed_tensors, returning_freed_tensors
+from trainer.backend.allocator import allocator_for
 from trainer.backend.average import WeightAverage
 from trainer.backend.buffers import StepBuffers
-from trainer.backend.building import is_large
 from trainer.backend.compiling import compiled, explaining_compiler_errors
 from trainer.backend.loss_scale import LossScale
 from trainer.backend.sync_norm import synchronised
@@ -70,9 +69,8 @@ class Backend(ABC):
         with self._cleanup:
             self._cleanup.enter_context(_own_accelerate_state(self._environment()))
             self._cleanup.callback(self._modes.restore)
-            gathers = self.config.backend.cuts_weights and is_large(self.model)
             if self.world.device.type == "cpu":
-                self._cleanup.enter_context(returning_freed_tensors() if gathers else keeping_freed_tensors())
+                self._cleanup.enter_context(allocator_for(self.config.backend, self.model))
             if self.config.backend.sync_batchnorm:
                 self._cleanup.enter_context(synchronised(self.model))
             self._prepare()

@@ -16,8 +16,8 @@ T = TypeVar("T")
 _LEAST_BYTES = 32 << 20
 
 
-def is_large(model: nn.Module) -> bool:
-    return sum(parameter.nbytes for parameter in model.parameters()) >= _LEAST_BYTES
+def is_large(model: nn.Module, least_bytes: int = _LEAST_BYTES) -> bool:
+    return sum(parameter.nbytes for parameter in model.parameters()) >= least_bytes
 
 
 def built_on_main(world: World, build: Callable[[], tuple[nn.Module, T]]) -> tuple[nn.Module, T]:
