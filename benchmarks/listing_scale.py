@@ -37,7 +37,13 @@ def measure(source: Path, scratch: Path) -> dict[str, float]:
     """Seconds to the first step, the peak memory by then, and a worker's private memory some steps later."""
     run = Path(tempfile.mkdtemp(dir=scratch))
     settings = [f"data.source={source}", f"data.cache_dir={scratch / 'cache'}", f"run.dir={run}", "model.name=mlp"]
-    settings += ["data.workers=2", "data.resident_mb=0", "log.every_steps=1", "log.wandb.mode=disabled"]
+    settings += [
+        "data.workers=2",
+        "data.resident_mb=0",
+        "data.pack=false",
+        "log.every_steps=1",
+        "log.wandb.mode=disabled",
+    ]
     command = [sys.executable, "-m", "trainer", "train", *settings, "train.batch_size=64", "eval.every_epochs=99"]
     began = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:

@@ -154,12 +154,12 @@ def start(bench: Bench) -> None:
         code = "import torch, torchvision, accelerate, wandb, time; print(time.time())"
         return float(subprocess.check_output([sys.executable, "-c", code])) - began
 
-    def first_step(work: Work, model: str, afresh: bool) -> float:
+    def first_step(work: Work, model: str, afresh: bool, *overrides: str) -> float:
         for folder in ("run", "cache")[: 1 + afresh]:
             shutil.rmtree(folder, ignore_errors=True)
         Path("run.yaml").write_text(json.dumps(settings(work) | {"model.name": model}))
         began, path = time.time(), {"PYTHONPATH": str(Path(__file__).resolve().parent)}
-        command = [sys.executable, "-m", "trainer", "train", "run.yaml"]
+        command = [sys.executable, "-m", "trainer", "train", "run.yaml", *overrides]
         subprocess.run(command, check=True, capture_output=True, env=os.environ | path)
         return rows()[0]["time"] - began
 
@@ -169,12 +169,13 @@ def start(bench: Bench) -> None:
         "Fashion-MNIST": partial(first_step, Work("mlp", bench.fashion_root(), 28, 128, 1, 1), "mlp", True),
         f"{64 * EPOCH:,} photos, first start": partial(first_step, *photos, True),
         f"{64 * EPOCH:,} photos, later start": partial(first_step, *photos, False),
+        "the same, first start with data.screen=false": partial(first_step, *photos, True, "data.screen=false"),
     }
     with chdir(bench.scratch):
         rounds = [[measure() for measure in cases.values()] for _ in range(bench.rounds)]
     print("\nCommand to the end of the first step\n\n| Case | Seconds | Range |\n|---|---|---|")
     for name, seconds in zip(cases, zip(*rounds, strict=True), strict=True):
-        print(f"| {name} | {median(seconds):.1f} | {min(seconds):.1f} to {max(seconds):.1f} |")
+        print(f"| {name} | {median(seconds):.1f} | {min(seconds):.1f} to {max(seconds):.1f} |", flush=True)
         if cases[name] is not importing:
             ratio = median(seconds) / median(each[0] for each in rounds)
             bench.judge(f"First step on {name}, against the imports", ratio, 1.5, at_most=True)

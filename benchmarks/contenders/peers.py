@@ -17,6 +17,8 @@ from torchvision import datasets, transforms
 from contenders.work import MOMENTUM, RATE, Marks, Work, build, device
 from trainer.backend.hardware import has_fast_bf16
 
+warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores are tried on purpose
+
 
 def uses_bf16(work: Work) -> bool:
     """Where it is slower, nobody who tunes by hand would keep it."""
