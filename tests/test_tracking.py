@@ -24,7 +24,9 @@ def online(address, home, **more):
 
 def the_offline_run(folder):
     [path] = folder.glob("wandb/offline-run-*/*.wandb")
-    return read_offline_run(path)
+    run = read_offline_run(path)
+    assert "val/predictions.path" in run["history"].pop()  # the tables have a row of their own, at the end
+    return run
 
 
 def test_two_processes_log_one_offline_run_with_config_metrics_and_summary(tmp_path):
