@@ -12,6 +12,7 @@ from onnxruntime import quantization
 from torch import nn
 
 from trainer.export.graph import INPUT, OUTPUT, Graph, Int8, converting
+from trainer.export.idle_taps import cut_idle_taps
 from trainer.inference.runtimes import onnx_session
 from trainer.quantize import grid
 
@@ -27,6 +28,7 @@ def write(graph: Graph, path: Path, int8: Int8 | None) -> None:
         # A size that the model fixes would otherwise show only when the file is in use.
         if not model.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
             raise ValueError("it fixes the batch size")
+        cut_idle_taps(model)  # after rounding, whose scales come from the whole kernel
         onnx.helper.set_model_props(model, graph.metadata)
         onnx.checker.check_model(model)
         onnx.save(model, path, format="protobuf")
