@@ -15,9 +15,7 @@ from support.processes import faulty_config, wait_until
 from support.runs import ROOT, difference, saved_steps, summary
 
 pytestmark = pytest.mark.cluster
-TIMEOUT = 20
-# A launcher looks at its processes once a second, and Python with torch takes a few more to exit.
-ENDING = 10
+TIMEOUT = 30
 
 
 @pytest.fixture
@@ -66,9 +64,9 @@ def test_a_cut_cable_ends_both_nodes_and_one_resumes_the_run(nodes, config, laun
     run, pause = nodes[0].folder / "run", nodes[0].folder / "paused"
     wait_until(lambda: pause.exists() and 5 in saved_steps(run))
     # Packets now vanish, with no error to either end.
+    deadline = time.monotonic() + TIMEOUT
     nodes[1].run("ip", "address", "flush", "dev", "eth0")
     pause.unlink()
-    deadline = time.monotonic() + TIMEOUT + ENDING
     for job in jobs:
         assert job.wait(deadline - time.monotonic()) != 0
         assert "error: Another process of this run has ended, or has not answered" in job.log.read_text()

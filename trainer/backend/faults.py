@@ -31,6 +31,6 @@ def explaining_lost_peers() -> Iterator[None]:
         if not (isinstance(error, dist.DistNetworkError) or _NO_PEER.search(str(error))):
             raise
         raise PeerLostError(
-            "Another process of this run has ended, or has not answered within backend.timeout_seconds. "
+            "Another process of this run has ended, or has not answered in time (backend.timeout_seconds). "
             "Its own output has the cause. The same command resumes the run."
         ) from error

@@ -23,6 +23,7 @@ from trainer.messages import log
 from trainer.resources import usable_cores
 
 T = TypeVar("T")
+_SECONDS_FOR_ENDING = 15  # a process closes its logs, and its launcher has to notice and exit too
 
 
 @dataclass(frozen=True)
@@ -85,12 +86,16 @@ def join(config: BackendConfig) -> World:
     cores = _share_of_cores(place)
     if place.processes > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(cores)
-    timeout = timedelta(seconds=config.timeout_seconds)
     with silenced(STDOUT):  # in torch 2.9, gloo announces each group there
         if place.processes > 1 or config.strategy != "auto":
-            _start_process_group(place, device, timeout)
-        groups = _host_groups(dist.group.WORLD, timeout) if place.processes > 1 else (None, None)
+            _start_process_group(place, device, config)
+        groups = _host_groups(dist.group.WORLD, longest_wait(config)) if place.processes > 1 else (None, None)
     return World(place.rank, place.processes, place.local_rank, cores, device, *groups)
+
+
+def longest_wait(config: BackendConfig) -> timedelta:
+    """Of a collective. It leaves time to end the job within the timeout."""
+    return timedelta(seconds=max(config.timeout_seconds - _SECONDS_FOR_ENDING, config.timeout_seconds / 2))
 
 
 def alone() -> World:
@@ -129,7 +134,7 @@ def choose_device(config: BackendConfig, place: Placement) -> torch.device:
     return torch.device("cuda", place.local_rank)
 
 
-def _start_process_group(place: Placement, device: torch.device, timeout: timedelta) -> None:
+def _start_process_group(place: Placement, device: torch.device, config: BackendConfig) -> None:
     """Done here because Accelerate, left to itself, runs CPU processes side by side without joining them.
 
     The group lives until the interpreter ends: DeepSpeed keeps it in module state, and `fit` may be called again.
@@ -141,7 +146,7 @@ def _start_process_group(place: Placement, device: torch.device, timeout: timede
                 "Set RANK, LOCAL_RANK and WORLD_SIZE in each process, as torchrun does."
             )
         return
-    meeting = meet(place, timeout)
+    meeting, timeout = meet(place, timedelta(seconds=config.timeout_seconds)), longest_wait(config)
     transport = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(transport, rank=place.rank, world_size=place.processes, timeout=timeout, **meeting)
     atexit.register(_leave)

@@ -14,6 +14,7 @@ from trainer.backend.plain import PlainModel
 from trainer.backend.quiet import STDOUT, silenced
 from trainer.backend.transfer import Fragment, Share
 from trainer.backend.usage import SameParametersCheck, UnusedParameters
+from trainer.backend.world import longest_wait
 from trainer.backend.zero_partitions import flat_tensors, local_partitions, own_run
 from trainer.backend.zero_setup import deepspeed_settings, limit_waits, load_deepspeed, partition
 from trainer.errors import RunError, not_finite
@@ -58,7 +59,7 @@ class ZeroBackend(Backend):
                 deepspeed_plugin=_Plugin(hf_ds_config=settings, zero3_init_flag=False),
                 kwargs_handlers=[transport],
             )
-            limit_waits(self.config.backend.timeout_seconds)
+            limit_waits(longest_wait(self.config.backend))
             if self.stage == 3:
                 partition(self.model, settings)
             self.wrapped, _ = self.accelerator.prepare(self.model, self.optimizer)

@@ -38,12 +38,12 @@ def load_deepspeed(device: torch.device) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-def limit_waits(seconds: float) -> None:
+def limit_waits(timeout: timedelta) -> None:
     """DeepSpeed makes a group of its own, which would wait half an hour for a lost node."""
     from deepspeed.utils import groups
 
     if groups._WORLD_GROUP is None:
-        groups._WORLD_GROUP = dist.new_group(timeout=timedelta(seconds=seconds))
+        groups._WORLD_GROUP = dist.new_group(timeout=timeout)
 
 
 def partition(model: nn.Module, settings: dict[str, Any]) -> None:
