@@ -4,6 +4,7 @@ import io
 import itertools
 import platform
 import resource
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from trainer.backend import capacity
 from trainer.backend.allocator import keeping_freed_tensors
 from trainer.data import Request, decode, open_splits, prepare_images
 from trainer.data.geometry import random_box
+from trainer.data.threads import Threads
 from trainer.objects import InputDefaults
 from trainer.plan import largest_micro_batch
 
@@ -72,6 +74,19 @@ def test_training_batches_are_those_of_torchvision(photos, size, interpolation, 
         flips.append(bool(gaps[1].max() < gaps[0].max()))
         assert 255 * gaps[flips[-1]].max() < grey_levels + 0.01
     assert 3 < sum(flips) < 13
+
+
+def test_image_threads_leave_the_model_its_own_threads():
+    before, values, seen = torch.get_num_threads(), torch.arange(1 << 20), []
+    torch.set_num_threads(2)
+    try:
+        with closing(Threads(2)) as threads:
+            for _ in range(3):
+                assert values.sum() == len(values) * (len(values) - 1) // 2
+                threads.each(seen.append, 5)
+        assert torch.get_num_threads() == 2 and sorted(seen) == sorted([*range(5)] * 3)
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_one_by_one_gives_the_very_values_of_the_batch(photos, monkeypatch):
