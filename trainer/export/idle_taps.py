@@ -20,7 +20,7 @@ def cut_idle_taps(model: onnx.ModelProto) -> None:
     }
     constants = {tensor.name: tensor for tensor in graph.initializer}
     codes = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"}
-    uses, changed = Counter(_names_read(graph)), set()
+    uses, changed = Counter(_names_read(graph)), set[str]()
     for node in graph.node:
         if node.op_type != "Conv":
             continue
@@ -56,7 +56,7 @@ def _cut(node: onnx.NodeProto, weight: onnx.TensorProto, inputs: list[int], outp
         pads[axes + axis] -= last * gap
         kept.append(slice(first, taps - last))
     values = numpy_helper.to_array(weight)
-    if (smaller := values[..., *kept]).shape == values.shape:
+    if (smaller := values[slice(None), slice(None), *kept]).shape == values.shape:
         return False
     weight.CopyFrom(numpy_helper.from_array(smaller, weight.name))
     del node.attribute[:]
