@@ -110,8 +110,10 @@ def mlp(bench: Bench) -> None:
 
 
 def resnet(bench: Bench) -> None:
-    work = Work("resnet18", bench.photos(EPOCH // 10 * bench.length), 128, 64, 8 * bench.length, 2 * bench.length)
-    entries = bench.with_best_workers(list(PEERS), work, replace(work, steps=3 * bench.length, mark_every=bench.length))
+    work = Work("resnet18", bench.photos(EPOCH // 10 * bench.length), 128, 64, 24 * bench.length, 4 * bench.length)
+    entries = bench.with_best_workers(
+        list(PEERS), work, replace(work, steps=6 * bench.length, mark_every=2 * bench.length)
+    )
     runs = bench.race({"trainer": (product, work), **entries, "ceiling": (bare.ceiling, work)})
     rates = table("ResNet-18 on photos at 128 px, batch 64", runs)
     note = "" if has_fast_bf16(device()) else ", but the target is for hardware with bf16"
@@ -134,7 +136,7 @@ def two_processes(bench: Bench) -> None:
     if torch.cuda.device_count() == 1:
         print("\nTwo processes need two GPUs, and are left out.")
         return
-    work = Work("resnet18", bench.photos(EPOCH // 10 * bench.length), 64, 64, 15 * bench.length, 3 * bench.length)
+    work = Work("resnet18", bench.photos(EPOCH // 10 * bench.length), 64, 64, 48 * bench.length, 4 * bench.length)
     for strategy, script in (("ddp", bare.bare_ddp), ("zero2", bare.bare_zero2)):
         runs = bench.race({"trainer": (partial(product, strategy=strategy), work), "bare": (script, work)}, 2)
         rates = table(f"ResNet-18 at 64 px, batch 64, {strategy} on 2 processes", runs)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def _join() -> None:
 
 def bare_ddp(work: Work) -> list[float]:
     _join()
-    return _with_torch(work, nn.parallel.DistributedDataParallel)
+    return _with_torch(work, partial(nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True))
 
 
 def bare_zero2(work: Work) -> list[float]:

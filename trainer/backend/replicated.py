@@ -18,12 +18,16 @@ from trainer.plan import Slot
 class ReplicatedBackend(Backend):
     def _prepare(self) -> None:
         on_cpu = self.world.device.type == "cpu"
+        ddp = DistributedDataParallelKwargs(
+            broadcast_buffers=False,  # it would overwrite each process's running statistics with those of the first
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+        )
         self._start_accelerator(
             expected="NO" if self.layout.strategy == "single" else "MULTI_CPU" if on_cpu else "MULTI_GPU",
             cpu=on_cpu,
             mixed_precision="no" if self.layout.precision == "fp32" else self.layout.precision,
-            # Broadcasting buffers would overwrite each process's running statistics with those of the first.
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True)],
+            kwargs_handlers=[ddp],
         )
         if self.layout.precision == "fp16" and on_cpu:
             # PyTorch has all that it takes, but Accelerate would run fp32 and say fp16.
