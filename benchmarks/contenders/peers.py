@@ -22,7 +22,7 @@ warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers
 
 def uses_bf16(work: Work) -> bool:
     """Where it is slower, nobody who tunes by hand would keep it."""
-    return has_fast_bf16(device()) and work.model == "resnet18"
+    return has_fast_bf16(device()) and work.model != "glance"
 
 
 def torchvision_loader(work: Work) -> DataLoader:

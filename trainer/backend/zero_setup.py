@@ -67,6 +67,8 @@ def deepspeed_settings(
     if stage == 3:
         zero |= {f"stage3_{key}": bucket for key in ("prefetch_bucket_size", "max_reuse_distance")}
         zero["stage3_max_live_parameters"] = 2 * bucket
+    else:
+        zero["reduce_scatter"] = False  # it all-reduces the bucket either way, and this spares two copies of it
     zero.update(config.backend.zero_options.items())
     offload = {"device": "cpu", "pin_memory": True}
     if config.backend.offload_optimizer:
