@@ -89,13 +89,12 @@ def test_int8_onnx_has_the_learnt_ranges_and_the_simulated_scores(qat, pictures)
 
 
 def test_int8_pt2_has_them_too(qat):
-    plain, _, row = answer("export", qat, "--int8", "--out", "model.pt2", "--json")["models"]
+    row = answer("export", qat, "--int8", "--out", "model.pt2", "--json")["models"][-1]
     program = torch.export.load("model.pt2")
     scales = [node.args[1] for node in program.graph.nodes if ".quantize_per_tensor" in str(node.target)]
     assert len(scales) >= 3 and all(np.isclose(learnt_scales(qat), scale).any() for scale in scales)
     assert {value.dtype for value in program.state_dict.values() if value.ndim > 1} == {torch.int8}
-    # torchao gives a pooling layer's output the wider range of its input, and so clips less than training did.
-    assert abs(row["val_loss"] - plain["val_loss"]) < abs(summary(qat)["val_loss"] - plain["val_loss"])
+    assert row["val_loss"] == pytest.approx(summary(qat)["val_loss"], abs=2e-3)
 
 
 @pytest.mark.slow
