@@ -23,7 +23,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n $(JOBS) --dist loadfile -m "not install and not slow and not cluster" $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -n $(JOBS) -m slow $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadgroup -m slow $(ARGS)
 
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest -m cluster $(ARGS)

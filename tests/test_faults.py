@@ -33,6 +33,7 @@ def resumes_to_the_unbroken_run(*settings, folder="run"):
     return difference(folder, unbroken) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_signal_to_any_one_process_stops_all_at_one_step_and_nodes_share_no_disk(config):
     stops = []
     for fault, layout in (("1:3:SIGTERM", "zero3"), ("0:3:SIGINT", "ddp"), ("1:3:SIGUSR1", "zero2")):
@@ -44,6 +45,7 @@ def test_a_signal_to_any_one_process_stops_all_at_one_step_and_nodes_share_no_di
     assert resumes_to_the_unbroken_run(config, *LONGER, folder="node0/run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole_group", [False, True], ids=["the command", "every process and loader worker"])
 def test_a_signal_to_the_command_stops_the_processes_that_it_started(config, whole_group):
     streaming = [TWO, "data.workers=1", "data.resident_mb=0"]
@@ -111,6 +113,7 @@ def test_a_file_system_without_locks_gets_a_lease(monkeypatch):
     assert not Path("run/.lease").exists()
 
 
+@pytest.mark.slow
 def test_a_save_that_the_disk_refuses_ends_every_process_and_leaves_the_earlier_ones_whole(config):
     settings = [config, "checkpoint.every_steps=4", "checkpoint.best=null", "model.args.hidden=200"]
     settings += ["eval.every_steps=4"]
@@ -138,6 +141,7 @@ def test_a_disk_that_is_really_full(config):
     assert saved_steps("run") == [4, 8] and resumes_to_the_unbroken_run(*settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "zero3"])
 def test_a_loss_that_is_not_finite_on_one_process_is_named_and_never_saved(config, layout):
     settings = [config, "checkpoint.every_steps=1", "checkpoint.keep=99", "log.every_steps=100"]

@@ -14,6 +14,7 @@ from support.groups import in_group
 from support.processes import faulty_config
 from support.runs import command, config_for, cut_at, difference, figures, summary
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("layouts")]  # one worker, so that `root` is made once
 LAYOUTS = ["ddp", "zero1", "zero2", "zero3", "zero3-offload"]
 ADAMW = ["optim.name=adamw", "optim.lr=0.003", "optim.eps=1e-6"]
 RECIPES = {
@@ -113,7 +114,6 @@ def test_fp16_skips_overflowing_steps_and_its_loss_scale_travels(root, recipe, w
     assert difference(root / f"fp16-{writer}", root / resumed) <= (0 if writer == reader else 2e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [[], ADAMW], ids=["sgd", "adamw"])
 def test_zero3_killed_then_ddp_killed_then_one_process(pictures, optimizer):
     settings = [faulty_config(pictures), *optimizer, "checkpoint.every_steps=2"]

@@ -41,6 +41,7 @@ def test_two_processes_log_one_offline_run_with_config_metrics_and_summary(tmp_p
     assert {key: run["summary"][key] for key in summary("run")} == summary("run")
 
 
+@pytest.mark.slow
 def test_a_named_project_logs_online(tmp_path):
     with wandb_service() as (address, received):
         done = succeed(
@@ -59,6 +60,7 @@ def test_with_no_login_it_trains_and_logs_offline(tmp_path):
     assert len(the_offline_run(tmp_path / "run")["history"]) == 4
 
 
+@pytest.mark.slow
 def test_with_no_network_it_trains_and_logs_offline(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -89,6 +91,7 @@ def test_a_wrong_mode_variable_is_refused(monkeypatch):
         wandb_mode(WandbConfig())
 
 
+@pytest.mark.slow
 def test_a_resumed_run_continues_the_same_wandb_run(tmp_path):
     with wandb_service() as (address, received):
         for steps in (10, 30):
