@@ -130,9 +130,22 @@ def test_predict_averages_folds_or_runs_and_flips(root):
     assert float(row["probability"]) == pytest.approx(logits.mean(0).softmax(0).max().item(), abs=1e-6)
 
 
-def test_validation_with_flips_is_what_eval_and_predict_give(root):
+def test_shifted_views_repeat_the_edge_and_come_with_their_mirror_images(root):
+    path, classifier = min(root.glob("set/test_images/*")), trainer.load(root / "run/fold-0")
+    with Image.open(path) as image:
+        pixels = classifier.preprocess(image).numpy()
+    padded, (height, width) = np.pad(pixels, [(0, 0), (1, 1), (1, 1)], "edge"), pixels.shape[1:]
+    views = [one[:, at : at + height, at : at + width] for one in (padded, padded[..., ::-1]) for at in range(3)]
+    expected = classifier(torch.from_numpy(np.stack(views))).mean(0).softmax(0).max().item()
+    for tta, is_same in (("shift", True), ("true", False)):
+        [row] = read(printed("predict", root / "run/fold-0", path, f"eval.tta={tta}"))
+        assert (float(row["probability"]) == pytest.approx(expected, abs=1e-6)) == is_same
+
+
+@pytest.mark.parametrize("tta", ["all", "shift"])
+def test_validation_with_tta_is_what_eval_and_predict_give(root, tta):
     result = trainer.fit(
-        BASE, f"data.source={root}/set", "eval.tta=all", "train.epochs=1", "optim.lr=0.003", "run.dir=run"
+        BASE, f"data.source={root}/set", f"eval.tta={tta}", "train.epochs=1", "optim.lr=0.003", "run.dir=run"
     )
     held = read(Path("run/val-predictions.csv").read_text())
     for settings, is_same in (([], True), (["eval.tta=false"], False)):

@@ -337,7 +337,9 @@ class EvalConfig(Section):
     every_steps: Count | None = key(None, "The same in steps")
     batch_size: Auto | Count = key("auto", "For each process. auto is the micro-batch")
     metrics: Text | tuple[Text, ...] = key("auto", "Metrics of the whole set, by name, such as `[f1, auc]`")
-    tta: bool | Literal["all"] = key(False, "Average with the mirror image. `all` adds both upside down")
+    tta: bool | Literal["all", "shift"] = key(
+        False, "Average with the mirror image. `all` adds both upside down, and `shift` both moved by a pixel"
+    )
     whole_weights: Auto | bool = key("auto", "ZeRO-3 and FSDP gather them all. auto: where `generate` may be called")
 
 

@@ -14,8 +14,8 @@ from trainer.data import Batch, Loader, eval_requests, to_device
 from trainer.distributed.world import World
 from trainer.models.spectral_norm import refitting
 from trainer.tasks.base import Task, sum_of, sum_over_terms
-from trainer.tasks.flips import with_flips
 from trainer.tasks.predictions import Predictions
+from trainer.tasks.tta import with_tta
 from trainer.tasks.whole_set import figures_of
 from trainer.utils import if_out_of_memory
 from trainer.utils.seeding import Stream, derive, seed_globals
@@ -110,7 +110,7 @@ def validate(
     """
 
     def run(prefix: str, predictions: Predictions | None = None) -> dict[str, float]:
-        forward = with_flips(backend.forward, backend.config.eval.tta)
+        forward = with_tta(backend.forward, backend.config.eval.tta)
         settings = task, backend.world, backend.plan.eval_batch_size, backend.config.seed
         return {
             f"{prefix}/{start}{name}": value

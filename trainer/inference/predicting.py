@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from trainer.errors import RunError, UserError
 from trainer.models.embeddings import capturing_embeddings
 from trainer.tasks.answer_table import THRESHOLD
-from trainer.tasks.flips import with_flips
+from trainer.tasks.tta import with_tta
 from trainer.utils import usable_cores
 from trainer.vision.decode import Decoding, UnreadableError, decode, pixels_of
 from trainer.vision.formats.listing import find_images
@@ -110,7 +110,7 @@ def _predict_batch(
 
 def _scores(member: "Classifier", images: list[Tensor], classes: list[str]) -> Tensor:
     """Probabilities or values, on the host and in the order of `classes`."""
-    outputs = with_flips(member, member.tta)(member.normalised(images))
+    outputs = with_tta(member, member.tta)(member.normalised(images))
     if outputs.isnan().any():
         raise RunError(f"{member.origin} gives scores that are NaN, and so no label. Use an earlier checkpoint.")
     if (kind := member.target.kind) != "regression":

@@ -21,9 +21,9 @@ from trainer.inference.classifier import Classifier
 from trainer.inference.loading import Trained, find_trained
 from trainer.tasks.choice import named_metrics, task_of_rows
 from trainer.tasks.classification import check_logits
-from trainer.tasks.flips import with_flips
 from trainer.tasks.predictions import Predictions
 from trainer.tasks.supervised import classification
+from trainer.tasks.tta import with_tta
 from trainer.utils import ProgressLog, log, some_of
 from trainer.utils.seeding import globals_restored
 from trainer.vision.formats import open_location
@@ -84,7 +84,7 @@ class EvalSettings:
 
         def forward(inputs: Tensor) -> Tensor:
             check_logits(
-                logits := with_flips(classifier, config.eval.tta)(inputs),
+                logits := with_tta(classifier, config.eval.tta)(inputs),
                 len(source.classes),
                 target.kind == "multiclass",
             )
