@@ -34,19 +34,13 @@ def test_blank_images_give_finite_filters():
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 8, 8), (3, 2, 300), (13, 64, 64), (3, 100, 170), (3, 224, 224)])
-@pytest.mark.parametrize(
-    "args",
-    [{}, {"head": "flat", "depths": [1, 2, 4], "pools": 2}, {"head": "flat", "pool_size": 3, "squeeze_excite": True}],
-    ids=["mean", "flat", "overlapping"],
-)
+@pytest.mark.parametrize("args", [{}, {"head": "flat", "depths": [1, 2, 4], "pools": 2}], ids=["mean", "flat"])
 def test_it_fits_any_image(shape, args):
     model = build_model(ModelConfig(name="fastnet2", args=args), 5, shape, None, lambda count: torch.randn(4, *shape))
     assert model(torch.randn(2, *shape)).shape == (2, 5)
 
 
-@pytest.mark.parametrize(
-    "args", [{"depths": [1]}, {"head": "max"}, {"patch": 2}, {"patch": 129}, {"components": 0}, {"pool_size": 4}]
-)
+@pytest.mark.parametrize("args", [{"depths": [1]}, {"head": "max"}, {"patch": 2}, {"patch": 129}, {"components": 0}])
 def test_arguments_that_do_not_fit_are_refused(args):
     with pytest.raises(UserError, match="does not fit fastnet2"):
         build_model(ModelConfig(name="fastnet2", args=args), 5, (3, 128, 128), None)

@@ -38,14 +38,12 @@ def fastnet2(
     activation: str = "relu",
     head: str = "mean",
     dropout: float = 0.0,
-    pool_size: int = 2,
-    squeeze_excite: bool = False,
 ) -> nn.Module:
     """The whitening layer's stride brings an image to about 32 pixels, so the arithmetic hardly follows its size."""
     if len(depths) != len(widths) or min(depths, default=1) < 1:
         raise ValueError("give one depth of 1 or more for each width")
-    if activation not in _ACTIVATIONS or head not in ("mean", "flat") or pool_size not in (2, 3):
-        raise ValueError("activation is relu or gelu, head is mean or flat, and pool_size is 2 or 3")
+    if activation not in _ACTIVATIONS or head not in ("mean", "flat"):
+        raise ValueError("activation is relu or gelu, and head is mean or flat")
     channels, *size = input_shape
     stride = max(1, min(math.isqrt(math.prod(size)) // _SIDE_AFTER_WHITENING, *size))
     patch = min(max(2, stride), *size) if patch is None else patch
@@ -58,9 +56,7 @@ def fastnet2(
     layers = [stem, activate()]
     for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
         halves = stage < pools and min(size) >= 2
-        # Either size gives half the side, rounded down.
-        pool = [nn.MaxPool2d(pool_size, 2, ceil_mode=pool_size == 3)] * halves
-        layers += _stage(channels, width, depth, pool, activate, squeeze_excite)
+        layers += _stage(channels, width, depth, halves, activate)
         channels, size = width, [side // 2 if halves else side for side in size]
     # Scaled as a mean is, so that one learning rate suits both heads.
     layers.append(nn.AdaptiveAvgPool2d(1) if head == "mean" else Scale(1 / math.prod(size)))
@@ -68,29 +64,15 @@ def fastnet2(
     return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(dropout), nn.Linear(features, num_classes))
 
 
-def _stage(
-    inputs: int,
-    width: int,
-    depth: int,
-    pool: Sequence[nn.Module],
-    activate: Callable[[], nn.Module],
-    squeeze_excite: bool,
-) -> list[nn.Module]:
+def _stage(inputs: int, width: int, depth: int, halves: bool, activate: Callable[[], nn.Module]) -> list[nn.Module]:
     """After the first convolution, each pair has a skip connection."""
 
     def unit() -> list[nn.Module]:
         return [_convolution(width, width), nn.BatchNorm2d(width), activate()]
 
-    layers = [_convolution(inputs, width), *pool, nn.BatchNorm2d(width), activate()]
-    for _ in range((depth - 1) // 2):
-        layers.append(Residual(*unit(), *unit(), *([_squeeze_excite(width)] if squeeze_excite else [])))
+    layers = [_convolution(inputs, width), *[nn.MaxPool2d(2)] * halves, nn.BatchNorm2d(width), activate()]
+    layers += [Residual(*unit(), *unit()) for _ in range((depth - 1) // 2)]
     return layers if depth % 2 else layers + unit()
-
-
-def _squeeze_excite(width: int) -> nn.Module:
-    from timm.layers import SEModule  # timm takes seconds to load
-
-    return SEModule(width, rd_ratio=0.25)
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Conv2d:
