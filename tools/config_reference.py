@@ -40,7 +40,10 @@ def _table(sections: list[str]) -> str:
     for section in sections:
         for key in (key for key in LEAVES if key.partition(".")[0] == section):
             field, kind = _field(key), _type(key)
-            choices = [f"`{choice}`" for option in kind.get("anyOf", [kind]) for choice in option.get("enum", ())]
+            options = kind.get("anyOf", [kind])
+            choices = [f"`{choice}`" for option in options for choice in option.get("enum", ())]
+            if choices and {"type": "boolean"} in options:
+                choices = ["`false`", "`true`", *choices]
             listed = f". One of {', '.join(choices)}" if choices else ""
             default = "" if field.default is None else f"`{json.dumps(field.default)}`".replace('"', "")
             rows.append(f"| `{key}` | {default} | {field.description}{listed} |")
