@@ -1,5 +1,5 @@
 # Fashion-MNIST. Published accuracy: none.
-# Measured: 94.3%, the mean of three seeds, for 0.037 PFLOP. See docs/recipes.md.
+# Measured: 94.3%, the mean of three seeds, for 0.035 PFLOP. See docs/recipes.md.
 data: {source: fashion-mnist}
 augment: {preset: none, flip: alternate, erase: 0.25}
 model:
@@ -16,5 +16,5 @@ optim:
   muon_precision: fp32
   args: {ns_steps: 3, ns_coefficients: original, adjust_lr_fn: original, fallback_lr_scale: 0.3}
 schedule: {name: linear, warmup_epochs: 0.1}
-train: {epochs: 8, batch_size: 256, label_smoothing: 0.05}
+train: {epochs: 7.5, batch_size: 256, label_smoothing: 0.05}
 eval: {every_epochs: 8, tta: true}
