@@ -1,5 +1,6 @@
 # CIFAR-10 within 0.3 PFLOP. Published: 94%, by airbench.
-# It takes 0.292 PFLOP. Measured only on a hold-out of a JPEG copy, which costs accuracy: 90.96%. See docs/recipes.md.
+# Measured only on a JPEG copy, which costs accuracy: 91.2%, the mean of three seeds, for 0.292 PFLOP.
+# See docs/recipes.md.
 data:
   source: cifar10
   channels: 3
