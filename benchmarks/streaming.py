@@ -180,7 +180,9 @@ def memory(bench: Bench) -> None:
 def _watch(scratch: Path, largest: list[int], done: threading.Event) -> None:
     while not done.wait(0.02):
         with suppress(OSError):
-            sizes = {(status := path.stat()).st_ino: status.st_size for path in list(scratch.glob("*/cache/shards/*"))}
+            sizes = {
+                (status := path.stat()).st_ino: status.st_size for path in list(scratch.glob("*/cache/shards/*/*"))
+            }
             largest[0] = max(largest[0], sum(sizes.values()))
 
 

@@ -1,12 +1,7 @@
 """The Python entry point. It imports torch only once the config is known to be right."""
 
-import hashlib
-import json
 import os
-import re
-import secrets
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -14,14 +9,13 @@ from functools import partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from trainer.config import Config, ConfigLike, flattened, updated
-from trainer.config.keys import is_layout
+from trainer.config import Config, ConfigLike, updated
 from trainer.config.schema import ModelConfig
 from trainer.distributed.launch.placement import placement
 from trainer.distributed.launch.settings import follow_launcher, process_count
+from trainer.engine.folder_name import default_folder
 from trainer.engine.objects import Result, UserObjects
 from trainer.errors import UserError
-from trainer.utils import log
 from trainer.utils.imports import without_collecting
 from trainer.utils.signals import StopRequest, handling
 
@@ -105,8 +99,7 @@ def evaluate(
     settled = follow_launcher(config, *overrides, script=sys.argv[1:])
     if not settled.task.factory:
         replace(objects, train_data=val_data).check(settled)
-        if model is None and not (settled.model.weights or settled.model.pretrained):
-            raise UserError("There is no trained model to evaluate. Pass model=, or set model.weights to a run.")
+        objects.check_trained(settled)
     if (processes := _left_to_start(settled)) == 1:
         return _score(settled, objects)
     from trainer.distributed.launch.spawn import spawn
@@ -201,23 +194,12 @@ def _settle(config: Config, objects: UserObjects) -> tuple[Config, int]:
     if sweep and trial and trial not in PurePath(around := config.run.dir or "runs").name:
         config = updated(config, {"run.dir": f"{around.rstrip('/')}/{sweep}/{trial}"})
     if config.run.dir is None:
-        config = updated(config, {"run.dir": _default_folder(config, objects)})
+        config = updated(
+            config,
+            {"run.dir": default_folder(config, has_objects=any(value is not None for value in vars(objects).values()))},
+        )
     return config, _left_to_start(config)
 
 
 def _left_to_start(config: Config) -> int:
     return 1 if placement().launched else process_count(config)
-
-
-def _default_folder(config: Config, objects: UserObjects) -> str:
-    if any(value is not None for value in vars(objects).values()):
-        if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and placement().rank == 0:
-            log.warning("With no run.dir, a restart by the launcher begins a new run. Set run.dir, and it resumes.")
-        # The config does not describe the user's objects, so it cannot tell one such run from another.
-        return f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    # Defaults are left out, so that a key added in a later release does not move the folder.
-    defaults = flattened(Config())
-    chosen = {key: value for key, value in flattened(config).items() if value != defaults[key] and not is_layout(key)}
-    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
-    name = config.task.factory or f"{PurePath(config.data.source or '').name}-{config.model.name}"
-    return f"runs/{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')}-{digest}"

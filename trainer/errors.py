@@ -2,9 +2,14 @@
 
 import re
 
+from trainer.redaction import redacted
+
 
 class TrainerError(Exception):
     exit_status = 1
+
+    def __init__(self, *texts: object) -> None:
+        super().__init__(*redacted(texts))
 
 
 class UserError(TrainerError):

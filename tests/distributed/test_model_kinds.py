@@ -98,7 +98,7 @@ def test_a_parameter_that_is_unfrozen_is_named(pictures):
 def test_a_forward_pass_that_changes_a_weight_gets_a_warning(messages, max_norm):
     model = nn.Sequential(nn.Embedding(3, 4, max_norm=max_norm), nn.LazyLinear(3))
     trainer.fit(TINY, model=model, train_data=TensorDataset(*[PAIRS.tensors[1]] * 2))
-    assert re.findall("The forward pass changes (.*), so", messages.text) == (["0.weight"] if max_norm else [])
+    assert re.findall("The forward pass changes (.*), which ties", messages.text) == (["0.weight"] if max_norm else [])
 
 
 def test_gradients_from_before_the_run_do_not_enter_it():
@@ -128,6 +128,12 @@ class Seedable(OwnNoise):
         self.generator = random_generator
 
 
+class FreshNoise:
+    @property
+    def generator(self):
+        return np.random.default_rng()
+
+
 class Noisy:
     def __init__(self, transform):
         self.transforms = {"train": [transform]}
@@ -145,5 +151,8 @@ def test_a_generator_of_the_datasets_own_is_seeded_or_warned_of(monkeypatch, mes
     for model, workers in ((first, 0), (second, 2)):
         trainer.fit(TINY, f"data.workers={workers}", model=model, train_data=Noisy(Seedable()))
     assert difference(first.state_dict(), second.state_dict()) == 0 and "of its own" not in messages.text
-    trainer.fit(TINY, model=first, train_data=Noisy(OwnNoise()))
+    unseeded = Noisy(FreshNoise())
+    trainer.fit(TINY, model=first, train_data=unseeded)
     assert "a random generator of its own" in messages.text
+    with pytest.raises(trainer.UserError, match="a random generator of its own"):
+        trainer.fit(TINY, "backend/exact", model=first, train_data=unseeded)

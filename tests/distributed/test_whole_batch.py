@@ -189,19 +189,21 @@ def test_the_causal_model_agrees_with_transformers_own_trainer():
     assert difference(ours.state_dict(), objects["model"].state_dict()) < 1e-5
 
 
-def test_a_step_with_no_term_at_all_changes_nothing_and_logs_no_loss():
+def test_a_step_with_no_term_at_all_changes_nothing_and_logs_no_loss_and_a_run_of_those_fails():
     objects = text(language.gpt2(), lambda ids: [-100] * len(ids)) | {"val_data": None}
-    result = trainer.fit(CONFIG, "train.micro_batch_size=2", **objects)
-    assert difference(result.model.state_dict(), language.gpt2().state_dict()) == 0
-    assert result.summary["train_loss"] is None
+    with pytest.raises(trainer.RunError, match="nothing was trained"):
+        trainer.fit(CONFIG, "train.micro_batch_size=2", "run.dir=run", **objects)
+    assert difference(objects["model"].state_dict(), language.gpt2().state_dict()) == 0
+    assert rows("run")[-1]["train/loss"] is None
 
 
-def test_a_loss_of_unknown_count_on_labels_that_look_ignored_gets_a_warning(messages):
+def test_a_loss_of_unknown_count_on_labels_that_look_ignored_is_refused_once_the_batch_is_cut():
     objects = example("segmentation") | {
         "loss": lambda outputs, labels: functional.cross_entropy(outputs, labels, ignore_index=255)
     }
-    trainer.fit(CONFIG, "train.steps=1", **objects)
-    assert "pass count=lambda labels: (labels != 255).sum()" in messages.text
+    assert trainer.fit(CONFIG, "train.steps=1", "train.micro_batch_size=auto", **objects).summary["steps"] == 1
+    with pytest.raises(trainer.UserError, match=r"Pass count=lambda labels: \(labels != 255\).sum\(\)"):
+        trainer.fit(CONFIG, "train.steps=1", "train.micro_batch_size=2", **objects)
 
 
 def test_torchs_loss_takes_the_logits_of_a_transformer():

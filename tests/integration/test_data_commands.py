@@ -57,7 +57,14 @@ def test_show_draws_the_augmented_samples_with_their_classes(monkeypatch):
         save(Path(f"set/{'$red' if index % 2 else 'grün'}/{index}.png"), np.roll(left_red, 1 - index % 2, axis=2))
     drawn, write_grid = [], data_show.write_grid
     monkeypatch.setattr(data_show, "write_grid", lambda *given: drawn.extend(given) or write_grid(*given))
-    settings = ["data.source=set", "augment.flip=true", "model.name=mlp", "--count=16", "--out=new/grid.png"]
+    settings = [
+        "data.source=set",
+        "data.holdout=0",
+        "augment.flip=true",
+        "model.name=mlp",
+        "--count=16",
+        "--out=new/grid.png",
+    ]
     assert in_this_process("data", "show", *settings)[:2] == (0, "new/grid.png\n")
     images, captions, _ = drawn
     assert [["$red", "grün"][channel] for channel in images.sum((1, 2)).argmax(1)] == captions and len(captions) == 16

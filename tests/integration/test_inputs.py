@@ -47,10 +47,10 @@ def test_a_netcdf_file_larger_than_memory_trains():
         file.createVariable("labels", "u1", ("idx",))
         file.createVariable("images", "u1", ("idx", "Y", "X"))[-1] = 255
         file["labels"][:] = np.arange(count) % 2
-    settings = ["model.name=mlp", "data.image_size=8", "train.steps=2", "train.batch_size=4", "data.holdout=1e-9"]
+    settings = ["model.name=mlp", "data.image_size=8", "train.steps=2", "train.batch_size=4", "data.holdout=0"]
     result = trainer.fit("data.source=set.nc", settings, "augment.preset=none", "data.resident_mb=1").summary
     Path("set.nc").unlink()
-    assert (result["train_samples"], result["val_samples"]) == (count - 2, 2)
+    assert result["train_samples"] == count
 
 
 def test_the_file_that_pnetcdf_wrote_trains(real_data):

@@ -48,7 +48,8 @@ def opened(source, *overrides):
 
 
 def by_pillow(name):
-    image = Image.open(name)
+    if (image := Image.open(name)).mode == "RGBA":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return np.atleast_3d(image if image.mode == "L" else image.convert("RGB"))
 
 

@@ -62,7 +62,7 @@ def test_files_folders_and_patterns_and_a_bad_image_among_them(result, photos):
     Path("in/broken.png").write_bytes(first.read_bytes()[:60])
     Path("in/notes.txt").write_text("no image")
     words = [result.dir, "in", "=b.png", "[x].png", "in/**/c.*", "--batch-size=2"]
-    assert [row["path"] for row in table(*words)] == [
+    assert [row["path"] for row in table(*words, "--no-strict")] == [
         "in/a.png",
         "in/deep/c.png",
         "./=b.png",

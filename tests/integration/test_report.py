@@ -125,7 +125,13 @@ def test_a_thousand_classes_get_a_picture_and_their_worst_pairs():
 
 def test_wandb_gets_the_matrix_the_predictions_and_on_request_the_model(pictures, request):
     request.addfinalizer(wandb.teardown)  # or the commands of later tests would share this process's client
-    settings = ["log.wandb.mode=offline", "log.wandb.artifact=true", "train.steps=2", "run.dir=run"]
+    settings = [
+        "log.wandb.mode=offline",
+        "log.wandb.artifact=true",
+        "log.wandb.images=true",
+        "train.steps=2",
+        "run.dir=run",
+    ]
     done = trainer.fit(config_for(pictures), settings).summary
     [file] = Path("run/wandb").glob("offline-run-*/*.wandb")
     last = read_offline_run(file)["history"][-1]

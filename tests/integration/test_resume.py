@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import trainer
-from support import stored_images
+from support import stored_images, stored_sets
 from support.images import write_folders
 from support.nets import Net
 from support.runs import (
@@ -94,7 +94,7 @@ def test_a_checkpoint_is_what_the_specification_says(finished):
     manifest = json.loads((folder / "checkpoint.json").read_text())
     recorded = manifest.pop("sha256")
     assert hashlib.sha256(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()).hexdigest() == recorded
-    assert (manifest["format_version"], manifest["progress"]["step"]) == (3, 20)
+    assert (manifest["format_version"], manifest["progress"]["step"]) == (4, 20)
     assert {path.name for path in folder.iterdir()} == {
         "checkpoint.json",
         *(file["name"] for file in manifest["files"]),
@@ -171,13 +171,12 @@ def test_the_data_may_move(settings, finished, killed, pictures):
     assert difference(finished, trainer.fit(settings, "data.source=moved").dir) == 0
 
 
-def test_a_micro_batch_too_large_for_more_processes_changes_and_is_then_kept(settings, capfd):
+def test_a_micro_batch_is_kept_on_more_processes_and_another_is_refused(settings):
     whole = [settings, "train.micro_batch_size=auto"]
     assert trainer.fit(whole, "train.steps=2").config.train.micro_batch_size == 16
-    assert trainer.fit(whole, "train.steps=4", "backend.processes=2").config.train.micro_batch_size == 8
-    assert "The micro-batch changes from 16 to 8" in capfd.readouterr().err
-    assert trainer.fit(whole, "train.steps=6").config.train.micro_batch_size == 8
-    assert trainer.fit(settings, "train.steps=8", "train.micro_batch_size=16").summary["steps"] == 8
+    assert trainer.fit(whole, "train.steps=4", "backend.processes=2").config.train.micro_batch_size == 16
+    with pytest.raises(trainer.UserError, match=r"train\.micro_batch_size: 16 -> 8"):
+        trainer.fit(settings, "train.steps=8", "train.micro_batch_size=8")
 
 
 @pytest.mark.parametrize(
@@ -276,8 +275,8 @@ def test_with_every_checkpoint_damaged_nothing_is_lost(settings, killed):
 
 
 def test_a_later_format_asks_for_an_upgrade(settings, killed):
-    (NEWEST / "checkpoint.json").write_text('{"format_version": 4}')
-    with pytest.raises(UserError, match=r"format version 4.*Upgrade"):
+    (NEWEST / "checkpoint.json").write_text('{"format_version": 5}')
+    with pytest.raises(UserError, match=r"format version 5.*Upgrade"):
         trainer.fit(settings)
 
 
@@ -346,3 +345,20 @@ def test_a_stored_version_3_run_resumes_with_its_shared_weights_scheduler_and_ca
     result = trainer.fit("run/config.yaml", "backend.strategy=auto", "backend.processes=auto")
     assert "Resuming from step 5." in messages.text and result.summary["steps_seen"] == 12
     assert difference(load_file(ROOT / "tests/stored/run-v3-unbroken.safetensors"), "run") < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("stored", "settings", "unbroken"),
+    [
+        *(("run-v3-sets", own, f"run-v3-{name}") for name, own in stored_sets.VERSION_3.items()),
+        ("run-v4", stored_sets.VERSION_4, "run-v4"),
+    ],
+)
+def test_the_same_command_finds_a_stored_run_and_reads_its_data_as_it_began(messages, stored, settings, unbroken):
+    stored_sets.write_sets()
+    shutil.copytree(ROOT / "tests/stored" / stored, "runs")
+    result = trainer.fit(settings)
+    assert "Resuming from step 2." in messages.text
+    assert difference(load_file(ROOT / f"tests/stored/{unbroken}-unbroken.safetensors"), result.dir) < 1e-6
+    assert answer("eval", result.dir)["val_loss"] == pytest.approx(result.summary["val_loss"])
+    assert trainer.fit(settings).summary == result.summary

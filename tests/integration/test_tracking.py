@@ -27,7 +27,7 @@ def online(address, home, **more):
 def the_offline_run(folder):
     [path] = folder.glob("wandb/offline-run-*/*.wandb")
     run = read_offline_run(path)
-    assert "val/predictions.path" in run["history"].pop()  # the tables have a row of their own, at the end
+    assert "val/confusion_table.path" in run["history"].pop()  # it has a row of its own, at the end
     return run
 
 

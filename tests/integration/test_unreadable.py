@@ -73,8 +73,8 @@ def test_without_the_screen_the_first_broken_image_stops_the_run(root, layout):
 def test_a_later_start_reads_only_what_is_new_changed_or_broken(root, monkeypatch):
     shutil.copytree(root / "broken", "set")
     opened("set", cache_dir="cache")
-    read, examine = [], encoded.examine
-    monkeypatch.setattr(encoded, "examine", lambda file, name, how: read.append(name) or examine(file, name, how))
+    read, examine = [], encoded.EncodedSource.examine
+    monkeypatch.setattr(encoded.EncodedSource, "examine", lambda own, at: read.append(own.name(at)) or examine(own, at))
     shutil.copy("set/train/ant/000.png", "set/train/ant/new.png")
     shutil.copy("set/train/ant/000.png", "set/train/bee/004.png")
     Path("set/train/cow/002.png").write_text("was sound")

@@ -283,4 +283,4 @@ def test_ones_own_transform_follows_the_seed_and_is_for_training_alone(messages)
     with pytest.raises(UserError, match="the trainer resizes and normalises afterwards"):
         one_image(pixels, "augment.transform=mine:normalise")
     one_image(pixels, "augment.transform=mine:unseeded", epochs=0)
-    assert "random numbers of its own" in messages.text
+    assert "a random generator of its own" in messages.text

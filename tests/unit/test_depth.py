@@ -10,6 +10,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
+import trainer
 from support.formats import flat, opened
 from trainer import UserError
 from trainer.vision import decode as decoder
@@ -114,13 +115,16 @@ def test_a_set_is_read_at_the_depth_that_most_of_it_has(messages):
     assert first_values("data.dtype=uint8") == [4, 4, 4, 4, 51] and not messages.text
     for number in range(5):
         flat(f"set/1/{number}.png", 51)
-    assert first_values()[:5] == [4, 4, 4, 4, 51] and "4 images, such as" in messages.text
+    with pytest.raises(trainer.UserError, match=r"most others have 8.*data\.dtype=uint8"):
+        first_values()
     assert first_values("data.dtype=float32")[0] == pytest.approx(1040 / 65535)
 
 
-def test_a_setting_that_needs_8_bits_still_works_and_says_what_it_costs(messages):
+def test_a_setting_that_needs_8_bits_is_refused_until_the_cut_is_asked_for():
     deep_set()
-    assert first_values("augment.policy=trivialaugment") == [4] * 4 and "set augment.policy=null" in messages.text
+    with pytest.raises(trainer.UserError, match=r"set augment\.policy=null.*data\.dtype=uint8"):
+        first_values("augment.policy=trivialaugment")
+    assert first_values("augment.policy=trivialaugment", "data.dtype=uint8") == [4] * 4
 
 
 def test_images_with_other_bands_are_named_before_training():

@@ -7,7 +7,6 @@ import torch.distributed as dist
 import trainer
 from trainer.backend.hardware import peak_flops
 from trainer.backend.torch_flags import tf32
-from trainer.config.plan import make_plan
 from trainer.config.schema import BackendConfig
 from trainer.distributed import device, world
 from trainer.distributed.launch.placement import Placement
@@ -43,11 +42,12 @@ def machine(tmp_path, monkeypatch):
         ({}, "no driver for it is loaded"),
     ],
 )
-def test_a_gpu_that_cannot_be_used_is_named(machine, messages, facts, cause):
+def test_a_gpu_that_cannot_be_used_is_an_error_unless_the_cpu_is_asked_for(machine, facts, cause):
     machine(**facts)
-    assert world.join(BackendConfig()).device.type == "cpu" and cause in messages.text
-    with pytest.raises(trainer.UserError, match=cause):
-        world.join(BackendConfig(device="cuda"))
+    assert world.join(BackendConfig(device="cpu")).device.type == "cpu"
+    for asked in ("auto", "cuda"):
+        with pytest.raises(trainer.UserError, match=cause):
+            world.join(BackendConfig(device=asked))
 
 
 @pytest.mark.parametrize(("facts", "asked"), [({"card": False}, "auto"), ({}, "cpu")])
@@ -108,12 +108,6 @@ def test_tf32_is_set_for_both_kinds_of_product_and_put_back(asked, precision, al
 def test_a_gpus_peak_is_found_by_its_name(monkeypatch, name, tflops):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
     assert (peak_flops(BackendConfig(), torch.device("cuda")) or 0) == tflops * 1e12
-
-
-def test_batchnorm_keeps_eight_samples_on_eight_gpus_unless_memory_forbids():
-    config = trainer.load_config("finetune")
-    assert [make_plan(config, 99, 8, most, least_samples=8).micro_batch_size for most in (None, 5)] == [8, 4]
-    assert make_plan(config, 99, 8).micro_batch_size == 2
 
 
 def test_rounding_has_the_bits_of_torchs_own_operations():

@@ -25,8 +25,8 @@ def test_labels_are_matched_by_name_across_splits():
 
 
 def test_a_test_split_validates_unless_a_hold_out_is_asked_for():
-    for path in ("train/ant/a", "train/ant/b", "train/bee/a", "train/bee/b", "test/ant/a"):
-        flat(f"set/{path}.png")
+    for value, path in enumerate(("train/ant/a", "train/ant/b", "train/bee/a", "train/bee/b", "test/ant/a")):
+        flat(f"set/{path}.png", value)
 
     def sizes(**settings):
         return {split: len(source) for split, source in opened("set", **settings).items()}
@@ -38,8 +38,8 @@ def test_a_test_split_validates_unless_a_hold_out_is_asked_for():
 
 @pytest.mark.parametrize("place", ["test", "test/images"])
 def test_test_images_without_classes_are_not_scored(place, messages):
-    for path in ("train/ant/a", "train/ant/b", "train/bee/a", "train/bee/b", f"{place}/a"):
-        flat(f"set/{path}.png")
+    for value, path in enumerate(("train/ant/a", "train/ant/b", "train/bee/a", "train/bee/b", f"{place}/a")):
+        flat(f"set/{path}.png", value)
     assert len(opened("set")["val"]) == 2 and "The test split is not scored" in messages.text
 
 
@@ -64,12 +64,13 @@ def test_links_and_images_without_an_extension_count():
     assert named_pixels(opened("set", holdout=0)["train"]) == [("ant", 1), ("bee", 2), ("bee", 1), ("bee", 2)]
 
 
-def test_transparency_is_pointed_out_and_can_get_a_background(messages):
+def test_transparency_gets_a_background_unless_it_is_dropped(messages):
     flat("set/ant/a.png", 9), flat("set/bee/a.png")
     Image.new("RGBA", (4, 4), (50, 0, 0, 0)).save("set/bee/a.png")
     assert named_pixels(opened("set", holdout=0, alpha="white")["train"]) == [("ant", 9), ("bee", 255)]
     assert not messages.text
-    assert named_pixels(opened("set", holdout=0)["train"])[1] == ("bee", 50) and "Set data.alpha" in messages.text
+    assert named_pixels(opened("set", holdout=0)["train"])[1] == ("bee", 255)
+    assert named_pixels(opened("set", holdout=0, alpha="drop")["train"])[1] == ("bee", 50)
 
 
 def test_the_hold_out_takes_the_same_share_of_each_class():

@@ -38,7 +38,8 @@ def test_tags_with_any_usual_separator(joined, messages):
     write("tags", ['"{}"'.format(joined(own).replace('"', '""')) for own in TAGS])
     assert read("task.kind=multilabel") == ("multilabel", ["ash", "elm", "oak"], ROWS) and not messages.text
     write("tags", ['"{}"'.format(joined(own).replace('"', '""')) for own in TAGS[:-1]])
-    assert read()[0] == "multiclass" and "task.kind=multilabel" in messages.text
+    with pytest.raises(UserError, match=r"task\.kind=multilabel"):
+        read()
 
 
 def test_names_of_two_words_are_no_tags(messages):
@@ -106,12 +107,13 @@ def test_fractional_numbers_are_a_regression(cells, delimiter):
     assert read() == ("regression", ["weight"], [[1.5], [-2], [1234.25]])
 
 
-def test_several_values_and_the_kind_can_be_asked_for(messages):
+def test_several_values_and_the_kind_can_be_asked_for():
     write("left,top", ["0.5,1.5", "2,3.25"])
     assert read() == ("regression", ["left", "top"], [[0.5, 1.5], [2, 3.25]])
     assert read("data.labels=left", "task.kind=multiclass") == ("multiclass", ["0.5", "2"], [0, 1])
     write("age", range(20, 60))
-    assert read()[0] == "multiclass" and "Set task.kind to regression" in messages.text
+    with pytest.raises(UserError, match=r"set task\.kind=regression"):
+        read()
     assert read("task.kind=regression")[2] == [[age] for age in range(20, 60)]
 
 
@@ -133,6 +135,9 @@ def test_labels_that_are_wrong_or_ambiguous(header, cells, message):
         read()
 
 
-def test_a_stray_word_among_numbers_and_a_class_in_two_spellings_are_pointed_out(messages):
+def test_a_stray_word_among_numbers_and_a_class_in_two_spellings_are_refused():
     write("grade", [*"012" * 4, "#DIV/0!", "1."])
-    assert read()[0] == "multiclass" and "classes too: #DIV/0!" in messages.text and "1 and 1." in messages.text
+    with pytest.raises(UserError, match="numbers but for #DIV/0!"):
+        read()
+    with pytest.raises(UserError, match=r"1 and 1\."):
+        read("task.kind=multiclass")

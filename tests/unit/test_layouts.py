@@ -195,12 +195,12 @@ def hdf5_pairs():
 
 ONE_SPLIT = [
     *(competition, numbers_that_both_splits_use, parts, metadata, metadata_in_each_folder, json_lines),
-    *(paths_of_another_machine, masks_beside_the_images, wrapped, class_folders_in_parts, table_against_folders),
+    *(paths_of_another_machine, masks_beside_the_images, wrapped, class_folders_in_parts),
     *(table_of_other_facts, table_that_agrees),
 ]
 TWO_SPLITS = [
     *(one_hot, one_table_for_both_splits, prefixed_and_nested, joined_names, beside_samples, tiny_imagenet),
-    *(imagenet_with_synsets, imagenet_with_caffes_list, imagenet_with_its_kit, imagenet_of_kaggle, hdf5_pairs),
+    *(imagenet_with_synsets, imagenet_with_its_kit, imagenet_of_kaggle, hdf5_pairs),
 ]
 
 
@@ -239,9 +239,28 @@ def test_a_table_that_agrees_with_the_folders_leaves_the_run_as_it_was():
     assert opened("set")["train"].fingerprint == beside
 
 
-def test_a_table_that_overrules_the_folders_says_so_and_can_be_overruled(messages):
+def test_numbers_for_named_classes_are_refused_until_their_order_is_given():
+    imagenet_with_caffes_list()
+    with pytest.raises(UserError, match=r"nothing says which class each is.*data\.numbered_classes=sorted"):
+        read()
+    assert read(numbered_classes="sorted")["val"] == truth(VAL)
+    backwards = dict(zip(names := sorted({name(n) for n in VAL}), reversed(names), strict=True))
+    assert read(numbered_classes=names[::-1])["val"] == sorted((backwards[own], n) for own, n in truth(VAL))
+
+
+def test_a_table_of_labels_that_disputes_the_class_folders_is_refused():
+    images("{c}/{n}.png")
+    table("labels.csv", "path,label", "{c}/{n}.png,{c}")
+    Path("set/labels.csv").write_text(Path("set/labels.csv").read_text().replace(",ash", ",birch", 1))
+    with pytest.raises(UserError, match="other labels than their folders' names"):
+        read()
+
+
+def test_a_table_and_folders_that_differ_are_refused_until_one_is_chosen():
     table_against_folders()
-    assert read()["train"] == truth(TRAIN) and "set data.labels=folders" in messages.text
+    with pytest.raises(UserError, match=r"info\.csv gives the images other labels.*data\.labels=folders"):
+        read()
+    assert read("set/info.csv")["train"] == read(labels="species")["train"] == truth(TRAIN)
     assert opened("set", labels="folders")["train"].classes == ["camera_0x", "camera_1x"]
 
 
@@ -303,10 +322,10 @@ def test_folders_named_like_splits_are_refused_as_classes(folders):
 
 
 @pytest.mark.parametrize("pattern", ["batch_{half}/{n}.png", "train/images_00{half}/{n}.png", "site{half}/{c}/{n}.png"])
-def test_folders_that_may_be_parts_are_never_classes_in_silence(pattern, messages):
+def test_folders_that_may_be_parts_are_never_classes_in_silence(pattern):
     images(pattern)
-    read()
-    assert "data.labels=folders" in messages.text
+    with pytest.raises(UserError, match=r"data\.labels=folders"):
+        read()
 
 
 @pytest.mark.parametrize(

@@ -28,24 +28,23 @@ def held(*overrides, **settings):
     return np.array(val)
 
 
-@pytest.mark.parametrize("group", [None, "Patient ID"])
+@pytest.mark.parametrize("group", ["none", None, "Patient ID"])
 def test_folds_hold_each_image_once_and_each_class_evenly(group):
     folds = [held(folds=5, fold=fold, group=group) for fold in range(5)]
     assert sorted(np.concatenate(folds)) == list(range(COUNT))
     assert all(np.bincount(CLASSES[fold]).tolist() == [16, 6, 2] for fold in folds)
-    assert all(set(fold) == set(fold ^ 1) for fold in folds) == bool(group)
+    assert all(set(fold) == set(fold ^ 1) for fold in folds) == (group != "none")
     assert held("seed=1", folds=5, fold=0, group=group).tolist() == folds[0].tolist()
 
 
-def test_a_hold_out_keeps_groups_whole_and_a_likely_group_is_pointed_out(messages):
+def test_a_hold_out_keeps_groups_whole_also_those_that_it_finds(messages):
     val = held(group="patient_id", holdout=0.2)
     assert set(val) == set(val ^ 1) and abs(len(val) - 24) <= 2 and "data.group" not in messages.text
-    held()
-    assert "data.group=patient_id keeps them together" in messages.text
+    assert held(holdout=0.2).tolist() == val.tolist() and "share a patient_id stay on one side" in messages.text
 
 
 def test_values_are_stratified_by_their_quantiles():
-    assert np.bincount(held(labels="size", folds=4, fold=1) // 20).tolist() == [5] * 6
+    assert np.bincount(held(labels="size", folds=4, fold=1, group="none") // 20).tolist() == [5] * 6
 
 
 def test_folds_from_a_column_in_which_minus_one_always_trains():

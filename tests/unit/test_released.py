@@ -11,8 +11,11 @@ STORED = ROOT / "tests/stored"
 
 
 def test_every_public_name_argument_flag_and_key_of_the_first_release_is_still_there():
-    # Its default is now auto, which is true but for large sets. A stored run keeps its own.
-    assert set((STORED / "public-v1.txt").read_text().splitlines()) - set(public_surface()) == {"key data.screen=True"}
+    # These have other defaults now, which CHANGELOG.md or the manual explains.
+    assert set((STORED / "public-v1.txt").read_text().splitlines()) - set(public_surface()) == {
+        "key data.screen=True",
+        "trainer predict --strict=False",
+    }
 
 
 @pytest.mark.parametrize("name", ["export-v1.onnx", "export-v1.pt2"])

@@ -132,11 +132,12 @@ def test_a_killed_download_is_fetched_again():
     assert os.pread(cache.opened("a", 4, lambda file, _: file.write(b"full"), True, threading.Event()), 9, 0) == b"full"
 
 
-def test_shards_that_are_sorted_by_class_get_a_warning_and_all_their_classes(messages):
+def test_shards_that_are_sorted_by_class_are_mixed_more_and_give_all_their_classes(messages):
     found = list(batches(write_shards("set", [12] * 20, label=lambda number: number // 20), EPOCH))
-    assert (
-        all([number // 20 for number in own] == labels for own, labels in found) and "sorted by class" in messages.text
-    )
+    assert all([number // 20 for number in own] == labels for own, labels in found)
+    assert np.mean([len(set(labels)) for _, labels in found]) > 5 and "sorted by class" not in messages.text
+    found = list(batches("set", EPOCH, "data.mix_shards=2"))
+    assert max(len(set(labels)) for _, labels in found) <= 4 and "sorted by class" in messages.text
     messages.clear()
     assert streamed(write_shards("mixed", [12] * 20))[1].classes == ["0", "1", "2"] and "sorted" not in messages.text
 

@@ -72,11 +72,14 @@ def test_a_first_row_whose_label_could_be_a_header_is_kept():
     assert read("img/f.png,image\nimg/é.png,text\n") == [("image", 3), ("text", 1)]
 
 
-def test_labels_that_look_like_ids_or_like_one_class_are_pointed_out(messages):
+def test_labels_that_look_like_ids_or_like_one_class_are_refused():
     for number in range(12):
         flat(f"set/{number}.png")
-    read("path,score\n" + "".join(f"{number}.png,{number}\n" for number in range(12)) + "img/f.png,1.0\n")
-    assert "alone in their class" in messages.text and "spelt in two ways: 1 and 1.0" in messages.text
+    text = "path,label\n" + "".join(f"{number}.png,{number}\n" for number in range(12))
+    with pytest.raises(UserError, match="alone in their class"):
+        read(text)
+    with pytest.raises(UserError, match=r"several spellings: 1 and 1\.0"):
+        read("path,label\n0.png,1\n1.png,1.0\n2.png,2\n")
 
 
 def test_columns_and_an_encoding_can_be_named():

@@ -20,6 +20,7 @@ from trainer.backend.ema import Ema
 from trainer.backend.gradients import dense_embeddings, graph_of, refuse_sparse, without_nans
 from trainer.backend.half_weights import norms_in_fp32
 from trainer.backend.loss_scale import LossScale
+from trainer.backend.passes import Passes
 from trainer.backend.shards import Shard
 from trainer.backend.snapshot import ModelSnapshot
 from trainer.backend.sync_batchnorm import synchronised
@@ -113,6 +114,7 @@ class Backend(ABC):
             self.buffers = self._buffers_kind(self.model, self.world, self.plan)
             if self.config.ema.decay:
                 self.ema = Ema(self.config.ema, self._trained_shards, self.buffers, self._changing_shards)
+            self._passes = Passes(self.config, self.plan, self.world)
             self._modes.train()
             self._cleanup = self._cleanup.pop_all()
         return self
@@ -136,6 +138,7 @@ class Backend(ABC):
         self.accelerator.sync_gradients = micro_batch.last
         with (
             self._gradient_sync(micro_batch),
+            self._passes.running(micro_batch),
             explaining_compiler_errors() if self.config.backend.compile else nullcontext(),
         ):
             yield

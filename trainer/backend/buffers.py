@@ -21,7 +21,7 @@ class StepBuffers:
     def __init__(self, model: nn.Module, world: World, plan: Plan) -> None:
         micro_batches = plan.local_micro_batches(world.rank, world.processes)
         self._world = world
-        self._weight = sum(not micro_batch.is_padding for micro_batch in micro_batches) / plan.micro_batches
+        self._weight = sum(one.size for one in micro_batches if not one.is_padding) / plan.passes(world.processes)
         self._places = buffer_places(model)
         self.load(world.broadcast({name: buffer.cpu() for name, buffer in self.local().items()}))
         # A mask of infinities has no mean, and a counter takes its last micro-batch's value.

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from trainer.errors import RunError, UserError
 from trainer.storage import Store
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # The sections of tensors. Each has its own files.
 MODEL, OPTIMIZER, PROCESSES = "model", "optimizer", "processes"
 GROUPS, EMA, EMA_PROCESSES = "groups", "ema", "ema-processes"
@@ -68,6 +68,7 @@ class Progress:
     improved_step: int = 0
     improved_to: dict[str, float] = field(default_factory=dict)
     stopped: bool = False  # by a callback
+    empty_steps: int = 0  # those whose loss had no term, as when every label is ignored
     unreadable: list[dict[str, str]] = field(default_factory=list)  # the split, name and reason of each that it has met
 
 
@@ -96,6 +97,13 @@ class RunRecord(_Document):
     objects: dict[str, str] = {}
     numerics: dict[str, Any] = {}  # under backend.exact, what else the bits depend on
     target: dict[str, Any] | None = None  # the kind of labels. None is multiclass
+    # From version 4: what the user's model, loss, optimizer and scheduler were measured to do.
+    traits: dict[str, Any] = {}
+
+    @property
+    def rules(self) -> int:
+        """The format version whose rules the run was begun under, and keeps."""
+        return self.config.get("data.rules", 3)
 
     @property
     def is_version_1(self) -> bool:

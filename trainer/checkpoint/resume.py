@@ -2,6 +2,7 @@
 
 import glob
 import json
+import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,8 +15,8 @@ from trainer.checkpoint.run_folder import RunFolder
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config import Config, flattened, updated
 from trainer.config.keys import GIVEN_TO_FIT, automatic_keys, is_layout
-from trainer.config.plan import LEAST_FOR_BATCHNORM, has_work_for_all, largest_micro_batch
 from trainer.errors import RunError, TrainerError, UserError
+from trainer.redaction import redacted
 from trainer.storage import open_store
 from trainer.utils import log, some_of
 
@@ -24,7 +25,9 @@ _NOT_COMPARED = (
     *("train.epochs", "train.steps", "train.micro_batch_size"),
     *("data.source", "data.val", "data.test", "data.images", "data.labels", "data.subset", "data.encoding"),
     *("data.image_dir", "data.compat", "data.stream", "task.kind", "distill.weights"),
+    *("data.rules", "data.exclude", "data.spellings", "data.numbered_classes"),
 )
+_MOST_ROUNDING = 2e-5
 
 
 @dataclass(frozen=True)
@@ -72,11 +75,12 @@ def read_stored_run(folder: RunFolder) -> StoredRun:
 
 
 def inherit(config: Config, record: RunRecord, processes: int) -> Config:
-    """Keeps what auto came to when the run began, and a micro-batch that gives each process some work."""
+    """Keeps what auto came to when the run began, and the rules by which its data was read."""
     changes = {key: record.config[key] for key in automatic_keys(flattened(config)) if key in record.automatic}
     for key, before in (("screen", True), ("stream", False)):
         if getattr(config.data, key) == "auto" and record.preprocessing:
             changes[f"data.{key}"] = record.config.get(f"data.{key}", before)
+    changes["data.rules"] = record.rules
     if record.is_compat:
         changes["data.compat"] = True
     if config.augment.flip is None and config.augment.preset == "auto" and record.config["augment.flip"] is False:
@@ -91,16 +95,15 @@ def inherit(config: Config, record: RunRecord, processes: int) -> Config:
         batch = changes["train.batch_size"] = record.config["train.batch_size"]
     if micro == "auto" and batch % present == 0:
         micro = present
-    least = LEAST_FOR_BATCHNORM if any(name.endswith("running_mean") for name in record.tensors) else 1
-    may_shrink = micro in record.micro_batch_sizes and not config.backend.exact
-    if may_shrink and micro != "auto" and not has_work_for_all(batch, micro, processes, least):
-        micro = largest_micro_batch(batch, processes, least_samples=least)
+    # An earlier release shrank the micro-batch for more processes, while the config still named the first size.
+    if micro != "auto" and micro in record.micro_batch_sizes and batch // micro < processes and batch % present == 0:
+        micro = present
     return updated(config, changes | {"train.micro_batch_size": micro})
 
 
 def differences(old: RunRecord, new: RunRecord, asked_micro_batch: int | str) -> list[str]:
     # A key that a later release added had its default in the older run.
-    before = flattened(updated(Config(), old.config))
+    before = redacted(flattened(updated(Config(), old.config)))
     lines = [
         f"{key}: {json.dumps(before[key])} -> {json.dumps(value)}"
         for key, value in new.config.items()
@@ -116,6 +119,9 @@ def differences(old: RunRecord, new: RunRecord, asked_micro_batch: int | str) ->
     for name in dict.fromkeys([*old.objects, *new.objects]):
         if old.objects.get(name) != new.objects.get(name):
             lines.append(f"the {name}: {old.objects.get(name, 'none')} -> {new.objects.get(name, 'none')}")
+    # Each is compared only where both runs have it, as an earlier release or another torch measures less.
+    for name in (name for name in new.traits if name in old.traits and not _alike(old.traits[name], new.traits[name])):
+        lines.append(f"{name}: {_shown(old.traits[name])} -> {_shown(new.traits[name])}")
     for split in ("train", *sorted(name for name in old.data | new.data if name.startswith("val"))):
         if old.data.get(split) != new.data.get(split):
             counts = [record.data[split].samples if split in record.data else 0 for record in (old, new)]
@@ -131,6 +137,21 @@ def differences(old: RunRecord, new: RunRecord, asked_micro_batch: int | str) ->
     elif refrozen := sorted(set(old.frozen) ^ set(new.frozen)):
         lines.append(f"whether these are frozen: {some_of(refrozen)}")
     return lines
+
+
+def _alike(old: Any, new: Any) -> bool:
+    """Allows for another machine's rounding."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_alike, old, new))
+    if isinstance(old, float) and isinstance(new, float):
+        return math.isclose(old, new, rel_tol=_MOST_ROUNDING)
+    return bool(old == new)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return some_of(map(_shown, value))
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 def _reshaped(old: RunRecord, new: RunRecord) -> list[str]:
@@ -163,11 +184,6 @@ def check_resumable(stored: StoredRun, new: RunRecord, asked: Config, location: 
         log.warning(f"The run will not have the bits of an unbroken one, because these have changed: {changed}.")
     if new.steps > old.steps:
         log.info(f"The run grows from {old.steps} to {new.steps} steps. From here on, the longer schedule applies.")
-    if (sizes := (old.micro_batch_sizes[-1], new.micro_batch_sizes[-1]))[0] != sizes[1]:
-        log.warning(
-            f"The micro-batch changes from {sizes[0]} to {sizes[1]} for this layout. The batch stays the same, but "
-            "BatchNorm and dropout will differ from an unbroken run."
-        )
 
 
 def _changed_numerics(old: dict[str, Any], new: dict[str, Any]) -> str:

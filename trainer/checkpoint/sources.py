@@ -6,7 +6,7 @@ import pickle
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
@@ -14,12 +14,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from trainer.checkpoint.format import EMA, MODEL, DamagedError, Manifest, RunRecord
+from trainer.checkpoint.format import EMA, MODEL, OBJECTS, DamagedError, Manifest, RunRecord
+from trainer.checkpoint.objects import EXTRA_STATE, decode_state, extra_state_from_text
 from trainer.checkpoint.ownership import CHECKPOINTS, EMA_WEIGHTS, MANIFEST, RECORD, SUMMARY, WEIGHTS
 from trainer.checkpoint.run_folder import WEIGHTS_FORMAT_VERSION, RunFolder
 from trainer.checkpoint.store import CheckpointStore, folder_of, read_checked
 from trainer.config import Config
 from trainer.errors import UserError
+from trainer.models.extra_state import SUFFIX
 from trainer.models.state import weights_sha256
 from trainer.storage import Store, open_store
 
@@ -41,6 +43,7 @@ class Weights:
     target: dict[str, Any] | None = None
     is_ema: bool = False  # and from a checkpoint, which holds the plain average
     record: RunRecord | None = None  # a file on its own has none
+    extra_state: dict[str, Any] = field(default_factory=dict)  # what the modules' get_extra_state gave
 
 
 def read_weights(
@@ -112,14 +115,17 @@ def _from_checkpoint(store: Store, folder: str, ema: bool) -> Weights:
     run = manifest.run
     model = {key.removeprefix("model."): value for key, value in run.config.items() if key.startswith("model.")}
     described = run.classes, run.preprocessing, model, run.known_split, run.input_shape, run.target
-    return Weights(store.locate(folder), tensors, *described, ema, run)
+    extra_state: dict[str, Any] = {}
+    for objects in (load(read_checked(store, folder, file)) for file in manifest.files if file.section == OBJECTS):
+        extra_state |= decode_state(objects[EXTRA_STATE]) if EXTRA_STATE in objects else {}
+    return Weights(store.locate(folder), tensors, *described, ema, run, extra_state)
 
 
 def _from_file(content: bytes, origin: str) -> Weights:
     if origin.lower().endswith((".onnx", ".pt2")):
         raise UserError(f"{origin} is an export, which is for inference alone. Name the run that it came from.")
     if content[8:9] != b"{" or content.startswith(b"PK"):  # safetensors: a length, then JSON
-        return Weights(origin, _from_state_dict(content, origin))
+        return _from_state_dict(content, origin)
     try:
         tensors = load(content)
     except SafetensorError as error:
@@ -134,12 +140,14 @@ def _from_file(content: bytes, origin: str) -> Weights:
         if (version > 1 or "sha256" in metadata) and metadata["sha256"] != weights_sha256(tensors):
             raise ValueError
         described = ("classes", "preprocessing", "model", "split", "input_shape", "target")
-        return Weights(origin, tensors, *(json.loads(metadata.get(key, "null")) for key in described))
-    except (KeyError, ValueError):
+        weights = Weights(origin, tensors, *(json.loads(metadata.get(key, "null")) for key in described))
+        text = json.loads(metadata.get("extra_state", "null"))
+        return replace(weights, extra_state=extra_state_from_text(text)) if text else weights
+    except (KeyError, ValueError, pickle.UnpicklingError):
         raise UserError(f"{origin} does not match its checksum. Fetch it again, or name a checkpoint.") from None
 
 
-def _from_state_dict(content: bytes, origin: str) -> dict[str, Tensor]:
+def _from_state_dict(content: bytes, origin: str) -> Weights:
     remedy = "Write it with torch.save(model.state_dict(), path), or as safetensors."
     try:
         state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
@@ -156,4 +164,4 @@ def _from_state_dict(content: bytes, origin: str) -> dict[str, Tensor]:
     tensors = {str(k): v for k, v in state.items() if isinstance(v, Tensor)} if isinstance(state, Mapping) else {}
     if not tensors:
         raise UserError(f"{origin} holds no state dict. {remedy}")
-    return tensors
+    return Weights(origin, tensors, extra_state={str(k): v for k, v in state.items() if str(k).endswith(SUFFIX)})

@@ -1,6 +1,7 @@
 """Loading weights into a model."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from trainer.checkpoint.sources import Weights
 from trainer.errors import UserError
+from trainer.models.extra_state import SUFFIX, ExtraState
 from trainer.models.head import find_head
 from trainer.models.spectral_norm import fitted_vectors
 from trainer.models.state import own_tensors, plain_name, state_tensors
@@ -20,6 +22,7 @@ def apply_weights(model: nn.Module, weights: Weights, classes: list[str] | None,
     """Loads what fits by name and shape, and says what did not. `called` are the layers of a forward pass."""
     targets = state_tensors(model)
     offered = _unwrapped(weights.tensors, targets)
+    load_extra_state(model, weights)
     if f"{RANGES}.low" not in targets.keys() & offered.keys():  # between float and int8, the ranges are no loss
         targets, offered = ({k: v for k, v in part.items() if not k.startswith(RANGES)} for part in (targets, offered))
     layers = find_head(model, called, len(classes)) if classes else []
@@ -77,11 +80,40 @@ def load_exactly(model: nn.Module, weights: Weights) -> None:
         raise UserError(
             f"{weights.origin} has no fitting weights for {some_of(misfits)}. Check the model's name and args."
         )
+    if surplus := _of_a_larger_model(model, offered):
+        raise UserError(
+            f"{weights.origin} also has weights for {some_of(surplus)}, which the model lacks, so it is another "
+            "model's. Check the model's name and args."
+        )
     for name, tensor in targets.items():
         tensor.copy_(offered[name])
+    load_extra_state(model, weights)
 
 
-def _unwrapped(tensors: dict[str, Tensor], targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _of_a_larger_model(model: nn.Module, offered: Mapping[str, Tensor]) -> list[str]:
+    """Finds further layers within the model's own parts, as a ResNet-34 has all of a ResNet-18's names.
+
+    Whole parts beside the model's, such as an auxiliary head or a loss, leave its outputs as they were.
+    """
+    known = {plain_name(name) for name in (*model.state_dict(), *dict(model.named_buffers()))}
+    parts = {name.partition(".")[0] for name in known}
+    return [
+        name
+        for name, tensor in offered.items()
+        if name not in known
+        and name.endswith((".weight", ".bias"))
+        and tensor.is_floating_point()
+        and ((part := name.partition(".")[0]) in parts or part.isdigit())
+    ]
+
+
+def load_extra_state(model: nn.Module, weights: Weights) -> None:
+    if extra := ExtraState(model):
+        as_tensors = {name: value for name, value in weights.tensors.items() if name.endswith(SUFFIX)}
+        extra.load_state_dict(_unwrapped(as_tensors | weights.extra_state, extra.state_dict()))
+
+
+def _unwrapped(tensors: dict[str, Any], targets: Mapping[str, Any]) -> dict[str, Any]:
     """Takes off the prefixes of torch.compile, DDP and Lightning, where that makes more names match."""
     plain = {plain_name(name): value for name, value in tensors.items()}
     options = [

@@ -68,7 +68,7 @@ def predict(
     output: Annotated[Literal["csv", "json"], typer.Option("--format")] = "csv",
     weights: Weights = "last",
     batch_size: Annotated[int, typer.Option(min=1)] = 64,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 2 if any image was unreadable.")] = False,
+    strict: Annotated[bool, typer.Option(help="Exit with 2 if any image got no label.")] = True,
     tta: Annotated[bool, typer.Option("--tta", help="Average with the mirror image, as eval.tta=true.")] = False,
     submission: Annotated[Path | None, typer.Option(help="Print this sample submission, filled in.")] = None,
     probabilities: Annotated[

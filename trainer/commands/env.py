@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from trainer.backend.environment import describe
-from trainer.config.schema import BackendConfig
-from trainer.distributed.device import choose_device
-from trainer.distributed.launch.placement import Placement
+from trainer.distributed.device import best_device
 
 
 def environment() -> dict[str, dict[str, Any]]:
-    return describe(choose_device(BackendConfig(), Placement()), try_deepspeed=True)
+    return describe(torch.device(best_device()), try_deepspeed=True)
 
 
 def environment_as_text(facts: Mapping[str, Mapping[str, Any]]) -> str:

@@ -83,7 +83,7 @@ def predict(run: str, words: list[str], layers: list[str], options: Options) -> 
     if failed[True]:
         message = f"{failed[True]:,} of {failed.total():,} images cannot be read, and have no label."
         if options.strict or not failed[False]:
-            raise UserError(f"{message} Replace or remove them.")
+            raise UserError(f"{message} Replace or remove them{', or add --no-strict' * bool(failed[False])}.")
         log.warning(message)
 
 

@@ -33,6 +33,7 @@ _LAYOUT_KEYS = (
     "mirror",
     "screen",
     "max_unreadable",
+    "min_val_classes",
 )
 
 

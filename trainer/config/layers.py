@@ -20,6 +20,7 @@ from trainer.config.keys import LEAVES, SECTIONS, default_of, is_free_form, near
 from trainer.config.schema import Config
 from trainer.config.section import accepts
 from trainer.errors import UserError
+from trainer.redaction import redacted
 
 Layer: TypeAlias = Config | Mapping[str, Any] | str | Path
 ConfigLike: TypeAlias = Layer | Sequence["ConfigLike"]
@@ -89,9 +90,9 @@ def flattened(config: Config) -> dict[str, Any]:
 
 
 def to_yaml(config: Config) -> str:
-    """Leaves out the keys that are null by default and still are."""
+    """Leaves out the keys that are null by default and still are, and the secrets of URLs."""
     tree: dict[str, Any] = {}
-    for key, value in flattened(config).items():
+    for key, value in redacted(flattened(config)).items():
         if value is not None or default_of(key) is not None:
             _put(tree, key, value)
     return OmegaConf.to_yaml(_literal(tree))
@@ -136,6 +137,8 @@ def _read_override(key: str, text: str, origin: str) -> Settings:
         and text != "null"
     ):
         return {key: Setting(text, origin)}
+    if text.startswith("[") and accepts(kind, str):  # YAML would take the pattern *.png for an alias
+        text = re.sub(r"(?<=[\[,])\s*(\*[^,\]'\"]*?)\s*(?=[,\]])", r"'\1'", text)
     try:
         check_size(text, f"The value of {key}")
         value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={in_decimal(text)}"]))["value"]  # type: ignore[index, call-overload]

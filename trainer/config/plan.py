@@ -11,7 +11,7 @@ from trainer.errors import UserError
 # An automatic micro-batch may leave this much of the processes' time idle before a smaller one is taken.
 _TOLERATED_IDLE_SHARE = 0.15
 _MOST_STEPS = 10**15
-# Over fewer samples, BatchNorm's statistics are too noisy to be worth keeping more processes busy.
+# Over fewer samples, BatchNorm's statistics are noisy.
 LEAST_FOR_BATCHNORM = 8
 _AUTO_STEPS_AN_EPOCH, _LEAST_AUTO_BATCH, _MOST_AUTO_BATCH = 128, 16, 1024
 
@@ -26,11 +26,28 @@ class MicroBatch:
     # Where the loss is not a mean over samples: its terms, and their number against that of the step's average one.
     count: float | None = None
     share: float = 1.0
+    # Where processes share it: this one's rows, their number against the average process's, and this one's rank.
+    rows: range | None = None
+    size: float = 1.0
+    rank: int | None = None
+
+    @property
+    def place(self) -> int:
+        """Its number among the step's passes over all processes."""
+        return self.index if self.rank is None else self.rank
 
     @property
     def is_padding(self) -> bool:
         """Collectives need equal work everywhere, so a process that is one short repeats one at no weight."""
         return self.weight == 0
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How processes share a micro-batch, where the step has fewer of them than there are processes."""
+
+    draws: bool  # the model draws random numbers
+    loads_whole: bool  # each loads all rows and keeps its own, because mixup or a collator works across them
 
 
 @dataclass(frozen=True)
@@ -46,14 +63,29 @@ class Plan:
     patience: int | None
     warmup_steps: int
     decay_steps: tuple[int, ...] | range
+    sharing: Sharing | None = None
 
     @property
     def micro_batches(self) -> int:
         return self.batch_size // self.micro_batch_size
 
+    def passes(self, processes: int) -> int:
+        """Returns the number of a step's forward passes that count, over all processes."""
+        return processes if self.sharing else self.micro_batches
+
+    def team_of(self, index: int, processes: int) -> range:
+        """Returns the ranks that share a micro-batch."""
+        return _part_of(processes, self.micro_batches, index)
+
     def local_micro_batches(self, rank: int, processes: int) -> list[MicroBatch]:
         """One process's part of a step: an item for each gradient accumulation step."""
         count = self.micro_batches
+        if self.sharing:
+            index = next(index for index in range(count) if rank in self.team_of(index, processes))
+            team = self.team_of(index, processes)
+            rows = _part_of(self.micro_batch_size, len(team), team.index(rank))
+            size = len(rows) * processes / self.batch_size
+            return [MicroBatch(index, 1.0, last=True, share=size, rows=rows, size=size, rank=rank)]
         indices = range(rank, math.ceil(count / processes) * processes, processes)
         weight = len(indices) * processes / count
         return [
@@ -70,10 +102,12 @@ class Plan:
         return step % self.log_every == 0 or self.evaluates_at(step)
 
 
-def make_plan(
-    config: Config, train_samples: int, processes: int, most_samples: int | None = None, least_samples: int = 1
-) -> Plan:
-    """`most_samples` is what memory allows of a micro-batch. Processes stand idle rather than go below the least."""
+def _part_of(total: int, parts: int, number: int) -> range:
+    return range(number * total // parts, (number + 1) * total // parts)
+
+
+def make_plan(config: Config, train_samples: int, processes: int) -> Plan:
+    """An automatic micro-batch is here the one for a model whose result does not depend on it."""
     train, schedule = config.train, config.schedule
     if problem := too_few_samples(train_samples, batch := batch_size_for(train, train_samples)):
         raise UserError(problem)
@@ -84,7 +118,7 @@ def make_plan(
 
     if (steps := whole(train.steps, train.epochs)) == _MOST_STEPS:
         raise UserError(f"The run would take {_MOST_STEPS:.0e} steps or more. Lower train.epochs or train.steps.")
-    micro = _micro_batch(config, batch, processes, most_samples, least_samples)
+    micro = _micro_batch(config, batch, processes)
     every = whole(schedule.every_steps, schedule.every_epochs)
     milestones = schedule.milestone_steps or [whole(None, epoch) for epoch in schedule.milestone_epochs or ()]
     return Plan(
@@ -121,14 +155,14 @@ def too_few_samples(samples: int, batch_size: int) -> str | None:
     return f"{problem} Set train.batch_size to {samples} or less." if samples < batch_size else None
 
 
-def _micro_batch(config: Config, batch: int, processes: int, most_samples: int | None, least_samples: int) -> int:
+def _micro_batch(config: Config, batch: int, processes: int) -> int:
     asked = config.train.micro_batch_size
     if config.backend.exact:  # nothing may follow from the layout, even if processes stand idle
         return exact_micro_batch(batch) if asked == "auto" else asked
-    fitting = largest_micro_batch(batch, processes, most_samples, least_samples)
+    fitting = largest_micro_batch(batch, processes)
     if asked == "auto":
         return fitting
-    if not has_work_for_all(batch, asked, processes, least_samples):
+    if not has_work_for_all(batch, asked, processes):
         raise UserError(
             f"A batch of {batch} in micro-batches of {asked} has work for only {batch // asked} of the {processes} "
             f"processes. Set train.micro_batch_size={fitting}, or use fewer processes."
@@ -142,15 +176,13 @@ def exact_micro_batch(batch_size: int) -> int:
     return next(size for size in range(most, 0, -1) if batch_size % size == 0)
 
 
-def has_work_for_all(batch_size: int, micro_batch_size: int, processes: int, least_samples: int = 1) -> bool:
-    """Or as nearly as can be without micro-batches below the least, or of one sample."""
-    smaller = (size for size in range(max(2, least_samples), micro_batch_size) if batch_size % size == 0)
+def has_work_for_all(batch_size: int, micro_batch_size: int, processes: int) -> bool:
+    """Or as nearly as can be without micro-batches of one sample."""
+    smaller = (size for size in range(2, micro_batch_size) if batch_size % size == 0)
     return batch_size // micro_batch_size >= processes or (micro_batch_size > 1 and not any(smaller))
 
 
-def largest_micro_batch(
-    batch_size: int, processes: int, most_samples: int | None = None, least_samples: int = 1
-) -> int:
+def largest_micro_batch(batch_size: int, processes: int, most_samples: int | None = None) -> int:
     """The largest micro-batch that keeps all the processes about equally busy."""
     if batch_size < processes:
         raise UserError(
@@ -159,7 +191,6 @@ def largest_micro_batch(
         )
     fewest = math.ceil(batch_size / (most_samples or batch_size))
     counts = [count for count in range(fewest, batch_size + 1) if batch_size % count == 0]
-    counts = [count for count in counts if batch_size // count >= least_samples] or counts[:1]
     counts = [count for count in counts if count >= processes] or counts[-1:]
     return batch_size // min(counts, key=lambda count: max(idle_share(count, processes), _TOLERATED_IDLE_SHARE))
 

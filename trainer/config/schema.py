@@ -45,13 +45,23 @@ class DataConfig(Section):
     source: Text | None = key(None, "A folder, a file, a name or a URL")
     val: Text | None = key(None, "Another source for validation, or `holdout`")
     test: Text | None = key("auto", "Another source to score once at the end; null for none")
+    exclude: Text | tuple[Text, ...] = key((), "Patterns of files and folders to leave out, such as `*_mask.png`")
     holdout: Fraction = key(0.1, "The share of each class held out if there is no validation split")
-    images: Text | None = key(None, "The column, array or variable of the images, if it is not found")
+    min_val_classes: Probability = key(0.5, "The share of training's classes that validation must have")
+    images: Text | None = key(None, "The images' column (by name, or by number from 1), array or variable")
     labels: Text | Annotated[tuple[Text, ...], Field(min_length=1)] | None = key(
-        None, "The labels' column, columns, array or variable, if it is not found; or `folders`"
+        None, "The same for the labels, or a list of columns; or `folders`"
+    )
+    spellings: Literal["auto", "merge", "keep"] = key(
+        "auto", "What happens to labels such as `Cat` and `cat`. auto refuses them"
+    )
+    numbered_classes: Literal["sorted"] | tuple[Text, ...] | None = key(
+        None, "The classes that a validation list's numbers stand for: `sorted`, or their names"
     )
     image_dir: Text = key("auto", "Where a table's ids or file names are found")
-    group: Text | None = key(None, "A column, such as a patient: a group is never on both sides of a split")
+    group: Text | None = key(
+        None, "A column, such as a patient, whose groups are never split; or `none`. Default: those found"
+    )
     folds: Annotated[int, Field(ge=2)] | Text | None = key(None, "Cross-validation: a number of folds, or a column")
     fold: Natural | Text | None = key(None, "The one to validate on. With none, all are trained in turn")
     subset: Text | None = key(None, "The configuration of a set on the hub")
@@ -60,7 +70,7 @@ class DataConfig(Section):
     dtype: Literal["auto", "uint8", "float32"] = key("auto", "What arrays and 16-bit images are read as")
     fill: float | None = key(None, "What replaces missing values in float data")
     alpha: Literal["auto", "drop", "white", "black", "keep"] = key(
-        "auto", "Behind transparency, or `keep` it as a channel. auto warns, and drops it"
+        "auto", "Behind transparency, or `keep` it as a channel. auto takes a background that shows the images"
     )
     screen: bool | Literal["auto", "lazy"] = key(
         "auto",
@@ -87,11 +97,28 @@ class DataConfig(Section):
     shrink_to: Count | None = key(None, "Shrink training images to this short side. It changes the run")
     jpeg_quality: Annotated[int, Field(ge=1, le=100)] | None = key(None, "Encode them again. It changes the run")
     compat: bool = key(False, "Find labels, decode and crop as the first release did. Its runs set this themselves")
+    rules: Literal[3, 4] = key(4, "The format version by whose rules the data is read. A stored run sets it itself")
+
+    @property
+    def group_column(self) -> str | None:
+        return None if self.group == "none" else self.group
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether the data is read and split as for a run of version 3 or earlier, which must resume as it began."""
+        return self.rules < 4 or self.compat
 
     @field_validator("folds", "fold", mode="before")
     @classmethod
     def _numbers_as_numbers(cls, value: Any) -> Any:
         return int(value) if isinstance(value, str) and re.fullmatch(r"0|[1-9][0-9]{0,8}", value) else value
+
+    @field_validator("images", "labels", "group", "numbered_classes", mode="before")
+    @classmethod
+    def _names_as_text(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [str(item) if type(item) is int else item for item in value]
+        return str(value) if type(value) is int else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -457,6 +484,7 @@ class WandbConfig(Section):
     name: Text | None = key(None, "The run's name. Default: its folder's")
     tags: tuple[Text, ...] = key((), "The run's tags")
     timeout_seconds: Positive = key(20, "How long to try to go online. The final upload gets ten times that")
+    images: bool = key(False, "Give W&B thumbnails and names of the worst mistakes and of some other images")
     artifact: bool = key(False, "Give W&B the weights and the config as an artifact")
 
 

@@ -3,15 +3,11 @@
 import hashlib
 import math
 import multiprocessing
-import random
 import re
-import sys
-from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import islice, tee
-from types import ModuleType
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -21,6 +17,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from trainer.config import Config, flattened
 from trainer.data.collation import Collation
+from trainer.data.generators import find_generators, report_unseeded, seed_generators
 from trainer.data.loader import Batch, default_workers, fetched, on_device
 from trainer.data.module import DataModule
 from trainer.data.sampler import Request, make_sampler
@@ -31,7 +28,6 @@ from trainer.utils import log, some_of
 from trainer.utils.seeding import Stream, derive, seed_globals
 
 _FINGERPRINTED_SAMPLES = 16
-_MOST_SEARCHED, _MOST_ITEMS = 10_000, 32  # a longer list holds samples, not transforms
 
 _EARLIER_DEFAULTS = {"screen": True}  # which the config.yaml of a stored run has
 
@@ -72,8 +68,7 @@ class _Reader:
     def _sample(self, epoch: int, key: int) -> Any:
         # This makes the dataset's own random transforms a function of the seed, the epoch and the sample.
         seed_globals(seed := derive(self.seed, Stream.SAMPLE, epoch, key))
-        for number, transform in enumerate(self.own_generators):
-            transform.set_random_state(np.random.default_rng([seed, number]), random.Random(f"{seed} {number}"))
+        seed_generators(self.own_generators, seed)
         return self.dataset[key % len(self.dataset)]
 
 
@@ -102,13 +97,25 @@ class DatasetLoader:
     def first_samples(self) -> list[Any]:
         return self._started(self.reader).samples(Request(0, np.arange(2)))
 
+    def seed_own_generators(self, config: Config) -> None:
+        """Takes over the generators that the dataset holds, if it draws from any."""
+        if self.stream or self._repeats():
+            return
+        self.reader.own_generators = find_generators(self.reader.dataset)
+        if not self._repeats():
+            report_unseeded("The dataset", config)
+
+    def _repeats(self) -> bool:
+        reader = replace(self.reader, relabel=None)
+        return self._probe(reader) == self._probe(reader)
+
     def fingerprint(self) -> str:
         plain = replace(self.reader, own_generators=(), relabel=None)
         first, second = self._probe(plain), self._probe(plain)
-        if first != second and self._probe(self.reader) != self._probe(self.reader):
+        if self.stream and first != second:
             log.warning(
-                "The dataset draws from a random generator of its own, so another layout or a resume gives another "
-                "run. Let it draw from the global generator of torch, numpy or random."
+                "The stream gives other samples each time that it starts, so a resume gives another run. "
+                "Let it draw from the global generator of torch, NumPy or Python, or from a seeded one."
             )
         # A dataset with a generator of its own gives other values each time, and is known by its length alone.
         length = "stream" if self.stream else len(self)
@@ -121,23 +128,6 @@ class DatasetLoader:
         leaves = tree_leaves(self._started(reader)(Request(0, indices)))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         return [f"{tuple(tensor.shape)} {tensor.cpu().abs().double().sum():.4g}" for tensor in tensors]
-
-
-def _albumentations(dataset: Any) -> list[Any]:
-    """Its transforms, wherever the dataset keeps them. Each has a generator of its own."""
-    seen: set[int] = set()
-    found, waiting = [], deque([dataset] if "albumentations" in sys.modules else [])
-    while waiting and len(seen) < _MOST_SEARCHED:
-        if id(item := waiting.popleft()) in seen or isinstance(item, type | ModuleType):
-            continue
-        seen.add(id(item))
-        if hasattr(type(item), "set_random_state"):
-            found.append(item)
-        elif isinstance(item, list | tuple | dict):
-            waiting += islice(item.values() if isinstance(item, dict) else item, _MOST_ITEMS)
-        else:
-            waiting += getattr(item, "__dict__", {}).values()
-    return found
 
 
 def _labels_of(dataset: Any) -> np.ndarray | None:
@@ -165,14 +155,21 @@ def _whole(dataset: Any) -> tuple[Any, np.ndarray]:
     return whole, indices[np.asarray(dataset.indices)]
 
 
-def _match(val: DatasetLoader, train: Any) -> None:
-    """By the classes' names, as for data.source: a class that one folder lacks shifts ImageFolder's numbers."""
-    (own, own_indices), (theirs, their_indices) = _whole(val.reader.dataset), _whole(train)
-    if own is theirs and (twice := np.isin(own_indices, their_indices).sum()):
+def _shared_samples(val: Any, train: Any) -> int | None:
+    """Counts those that are in both, if the two are parts of one dataset."""
+    (own, own_indices), (theirs, their_indices) = _whole(val), _whole(train)
+    if own is not theirs:
+        return None
+    if twice := int(np.isin(own_indices, their_indices).sum()):
         log.warning(
             f"{twice:,} of the {len(val):,} validation samples are training samples too, which raises the score."
         )
-    names, known = ([str(name) for name in _classes(dataset)] for dataset in (own, theirs))
+    return twice
+
+
+def _match(val: DatasetLoader, train: Any) -> None:
+    """By the classes' names, as for data.source: a class that one folder lacks shifts ImageFolder's numbers."""
+    names, known = ([str(name) for name in _classes(_whole(dataset)[0])] for dataset in (val.reader.dataset, train))
     if known and (unknown := [name for name in names if name not in known]):
         raise UserError(f"val_data has classes that train_data lacks: {some_of(unknown)}. Rename or remove them.")
     if known and names != known[: len(names)]:
@@ -186,7 +183,7 @@ def named_sets(val: Any) -> dict[str, Any] | None:
 def prepare_datasets(
     config: Config, device: torch.device, cores: int, train: Any, val: Any, collation: Collation
 ) -> DataModule:
-    ignored = config.data.model_dump(exclude={"workers"}, exclude_defaults=True) not in ({}, _EARLIER_DEFAULTS)
+    ignored = config.data.model_dump(exclude={"workers", "rules"}, exclude_defaults=True) not in ({}, _EARLIER_DEFAULTS)
     if ignored or config.augment.model_dump(exclude_defaults=True) not in ({}, {"preset": "none"}):
         raise UserError(
             "With train_data, the dataset does its own reading and augmentation. "
@@ -198,22 +195,30 @@ def prepare_datasets(
         if not stream:
             dataset = listed(name, dataset) if is_stream(dataset) else dataset
             check_dataset(name, dataset)
-        reader, workers = _Reader(dataset, collation, config.seed, _albumentations(dataset)), config.data.workers
+        reader, workers = (
+            _Reader(dataset, collation, config.seed, find_generators(dataset, only_albumentations=True)),
+            config.data.workers,
+        )
         if workers == "auto":
             # Without fork, a worker would import the user's script again.
             start_method = (
                 multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
             )
             workers = default_workers(cores, device) if start_method == "fork" and not reader.takes_whole_batches else 0
-        return DatasetLoader(reader, min(workers, 1) if stream else workers, device, stream)
+        (made := DatasetLoader(reader, min(workers, 1) if stream else workers, device, stream)).seed_own_generators(
+            config
+        )
+        return made
 
     train_loader, named = loader("train_data", train), named_sets(val)
     if misnamed := [name for name in named or () if not re.fullmatch(r"[\w.-]+", name)]:
         raise UserError(f"val_data has a set named {misnamed[0]!r}. Use letters, digits, dots, - and _.")
     val_loader = loader("val_data", val) if val is not None and named is None else None
     named_loaders = {name: loader(f"val_data[{name!r}]", one) for name, one in (named or {}).items()}
+    shared = []
     for one in () if train_loader.stream else filter(None, (val_loader, *named_loaders.values())):
         _match(one, train)
+        shared += [] if (count := _shared_samples(one.reader.dataset, train)) is None else [count]
     samples = train_loader.first_samples()
     unused, classes = collation.unused_columns(samples[0]), getattr(train, "classes", None)
     labels = None if train_loader.stream else _labels_of(train)
@@ -223,6 +228,7 @@ def prepare_datasets(
         labels=labels,
         val=val_loader,
         named_val=named_loaders,
+        overlap={"val_samples_in_train": sum(shared)} if shared else {},
         classes=None if classes is None else [str(name) for name in classes],
         description=f"from a {type(train).__name__}",
         notes=(f"The model does not take these columns, which are left out: {some_of(unused)}.",) if unused else (),

@@ -38,6 +38,11 @@ class Batch:
         """Where a loader has kept it there, for counting without a wait for the device."""
         return self.before_copy or self
 
+    def rows(self, rows: range) -> "Batch":
+        """Returns some of its samples. Each tensor in it must have a row for each sample."""
+        own = tree_map_only(torch.Tensor, lambda tensor: tensor[rows.start : rows.stop], tuple(self))
+        return Batch(own[0], own[1], self.before_copy and self.before_copy.rows(rows))
+
     def __iter__(self) -> Iterator[Any]:
         return iter((self.inputs, self.targets))
 

@@ -57,6 +57,8 @@ class DataModule:
     notes: tuple[str, ...] = ()  # more lines for the log
     val_samples: LabelledSamples | None = None
     left_out: list[dict[str, str]] = field(default_factory=list)  # the unreadable samples
+    # For the summary: how many samples of each other split are training samples too. None if that is not known.
+    overlap: dict[str, int | None] = field(default_factory=dict)
     lazy: Mapping[str, LazySplit] = field(default_factory=dict)
     resolved: dict[str, Any] = field(default_factory=dict)  # what the keys left on auto came to
     preprocessing: dict[str, Any] | None = None  # stored with the weights. None for the user's own datasets

@@ -48,6 +48,8 @@ class Sampler(ABC):
             for micro_batch in micro_batches:
                 first = position * plan.batch_size + micro_batch.index * plan.micro_batch_size
                 own = np.asarray(uses[first : first + plan.micro_batch_size])
+                if (rows := micro_batch.rows) and not (plan.sharing and plan.sharing.loads_whole):
+                    own = own[rows.start : rows.stop]
                 yield Request(epoch, own % self.samples, own, step, micro_batch.index, step / plan.steps)
 
 

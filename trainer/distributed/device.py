@@ -17,12 +17,22 @@ _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"
 _LEAST_DRIVER = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
 
 
+def best_device() -> str:
+    """Returns the first kind of device that PyTorch can use."""
+    return next(name for name, works in _available().items() if works)
+
+
+def _available() -> dict[str, bool]:
+    return {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+
+
 def choose_device(config: BackendConfig, place: Placement) -> torch.device:
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    kind = next(name for name, works in available.items() if works) if config.device == "auto" else config.device
-    if not available[kind]:
+    kind = best_device() if config.device == "auto" else config.device
+    if not _available()[kind]:
         fix = (kind == "cuda" and why_no_cuda()) or "Set backend.device=auto."
         raise UserError(f"backend.device is {kind}, but PyTorch finds no such device here. {fix}")
+    if kind == "cpu" and config.device == "auto" and not hides_every_gpu() and (cause := why_no_cuda()):
+        raise UserError(f"{cause} To run on the CPU, set backend.device=cpu.")
     if kind == "mps" and (place.processes > 1 or config.strategy != "auto"):
         raise UserError("MPS runs one process, without DDP or ZeRO. Set backend.device=cpu to use those.")
     if kind != "cuda":
@@ -48,8 +58,6 @@ def check_one_gpu_each(identifiers: list[str]) -> None:
 
 
 def warn_of_unused_gpus(config: BackendConfig, place: Placement, device: torch.device) -> None:
-    if device.type == "cpu" and config.device == "auto" and not hides_every_gpu() and (cause := why_no_cuda()):
-        log.warning(f"This run is on the CPU. {cause} backend.device=cuda makes this an error, and cpu accepts it.")
     visible = torch.cuda.device_count() if device.type == "cuda" else 0
     if place.local_processes < visible and config.processes == "auto":
         fix = "Start a process for each." if place.launched else "Add backend/ddp to use them all."

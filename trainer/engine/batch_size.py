@@ -4,25 +4,19 @@ It is estimated and not tried: a CPU process that runs out is killed, and the an
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainer.backend.base import Layout
 from trainer.config import Config
-from trainer.config.plan import LEAST_FOR_BATCHNORM, Plan, make_plan, without_single_samples
-from trainer.config.schema import TrainConfig
-from trainer.data import DataModule
 from trainer.distributed.launch.placement import placement
 from trainer.distributed.world import World
-from trainer.errors import UserError
 from trainer.models.activation_checkpointing import checkpointing
 from trainer.models.blocks import Block
-from trainer.models.probe import ModelProbe, dry_run
-from trainer.utils import first_line, log, some_of, usable_memory
+from trainer.models.probe import dry_run
+from trainer.utils import first_line, log, usable_memory
 
 # The backward pass adds gradients and workspace to what the forward pass kept, and the allocator leaves gaps.
 _PEAK_OVER_KEPT = 1.4
@@ -32,37 +26,14 @@ _LIBRARIES = 1 << 30
 _WHOLE = {"zero1": 2, "zero2": 1, "zero3": 0, "fsdp": 0}
 
 
-def plan_for(config: Config, world: World, data: DataModule, model: nn.Module, layout: Layout) -> Plan:
-    """With the micro-batch that suits this model. Every process must call this."""
-    norms = any(isinstance(module, _BatchNorm) for module in model.modules()) and not config.backend.sync_batchnorm
-    planned = partial(
-        make_plan, config, len(data.train), world.processes, least_samples=LEAST_FOR_BATCHNORM if norms else 1
-    )
-    plan = planned()
-    if config.train.micro_batch_size != "auto" or config.backend.exact:
-        return plan
-    memory = min(world.all_gather(_memory(world)))
-    fitting = partial(most_samples, model, data.largest_example, config, layout.precision, world.processes, memory)
-    fitted = planned(world.on_main(partial(fitting, layout.blocks)))
-    if fitted != plan:
-        log.info(
-            f"A micro-batch of {plan.micro_batch_size} would not fit a process's {memory / 1e9:.1f} GB, so it is "
-            f"{fitted.micro_batch_size}. To choose for yourself, set train.micro_batch_size."
-        )
-    return fitted
+class Limits(NamedTuple):
+    """The most samples of a micro-batch. Each is None if the whole batch fits, or if fewer would not help."""
+
+    in_memory: int | None = None
+    in_budget: int | None = None  # of bytes that a pass keeps in fp32, which depends on no layout or machine
 
 
-def plan_for_batchnorm(plan: Plan, train: TrainConfig, model: nn.Module, probe: ModelProbe) -> Plan:
-    names = [name for name, m in model.named_modules() if m in probe.flat_norms and m.training >= model.training]
-    if names and (train.micro_batch_size == 1 or train.batch_size == 1):
-        raise UserError(
-            f"BatchNorm cannot train on one sample in {some_of(names, 3)}. "
-            "Set train.batch_size and train.micro_batch_size to 2 or more."
-        )
-    return without_single_samples(plan) if names else plan
-
-
-def _memory(world: World) -> int:
+def process_memory(world: World) -> int:
     if world.device.type == "cuda":  # other programs and resident data have taken some, and torch's cache is free
         cached = torch.cuda.memory_reserved(world.device) - torch.cuda.memory_allocated(world.device)
         return torch.cuda.mem_get_info(world.device)[0] + cached
@@ -71,37 +42,43 @@ def _memory(world: World) -> int:
     return usable_memory() // placement().local_processes
 
 
-def most_samples(
+def sample_limits(
     model: nn.Module,
     inputs: Callable[[int], Any],
     config: Config,
     precision: str,
     processes: int,
     memory: int,
+    budget: int,
     blocks: Sequence[Block] = (),
-) -> int | None:
-    """`inputs` makes a batch of that many samples. None if all fit, or if a smaller micro-batch would not help."""
+) -> Limits:
+    """`inputs` makes a batch of that many samples."""
+    whole = cache(lambda samples: _kept_for_backward(model, inputs(samples)))
 
     def kept(samples: int) -> float:
-        whole = _kept_for_backward(model, inputs(samples))
         if not blocks:
-            return whole
-        with checkpointing(model, blocks):  # one block at a time has its activations
-            return _kept_for_backward(model, inputs(samples)) + whole * max(block.share for block in blocks)
+            return whole(samples)
+        in_one_block = whole(samples) * max(block.share for block in blocks)  # one at a time has its activations
+        with checkpointing(model, blocks):
+            return _kept_for_backward(model, inputs(samples)) + in_one_block
 
     room = memory - _LIBRARIES - _state_bytes(model, config, config.backend.shard_size or processes)
     factor = _PEAK_OVER_KEPT * (1 if precision == "fp32" else _IN_MIXED_PRECISION)
+    assert config.train.batch_size != "auto"
+    batch = config.train.batch_size
     try:
-        of_two = kept(2)
+        return Limits(_most_within(room / factor, kept, batch), _most_within(budget, whole, batch))
     except RuntimeError as error:  # torch.func, for one, refuses the hooks
         log.warning(f"The micro-batch is not fitted to memory, as the model cannot be watched: {first_line(error)}.")
-        return None
-    assert config.train.batch_size != "auto"
-    if room <= 0 or factor * of_two * config.train.batch_size / 2 <= room:
+        return Limits()
+
+
+def _most_within(room: float, kept: Callable[[int], float], batch: int) -> int | None:
+    if (of_two := kept(2)) * batch / 2 <= room or room <= 0:
         return None
     # Some of it, such as standardised weights, does not grow with the batch.
     each = (kept(4) - of_two) / 2
-    return max(1, int((room / factor - (of_two - 2 * each)) / each)) if each > 0 else None
+    return max(1, int((room - (of_two - 2 * each)) / each)) if each > 0 else None
 
 
 def _state_bytes(model: nn.Module, config: Config, processes: int) -> int:

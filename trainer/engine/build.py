@@ -14,12 +14,13 @@ from trainer.backend.sharded_init import built_on_main
 from trainer.backend.sync_batchnorm import check_sync_batchnorm
 from trainer.backend.zero.engine import ZeroBackend
 from trainer.checkpoint.format import RunRecord
+from trainer.checkpoint.objects import EXTRA_STATE
 from trainer.checkpoint.resume import inherit
 from trainer.checkpoint.sources import Weights, read_weights
 from trainer.checkpoint.weights import apply_weights
 from trainer.config import Config, updated
 from trainer.config.keys import GIVEN_TO_FIT
-from trainer.config.plan import LEAST_FOR_BATCHNORM, Plan, idle_share, make_plan
+from trainer.config.plan import Plan, idle_share, make_plan
 from trainer.config.schema import ModelConfig, OptimConfig
 from trainer.data import Batch, DataModule
 from trainer.data.collation import Collation
@@ -27,16 +28,19 @@ from trainer.data.datasets import prepare_datasets
 from trainer.data.module import Inherited
 from trainer.distributed.nodes import run_long_on_main
 from trainer.distributed.world import World
-from trainer.engine.batch_size import plan_for, plan_for_batchnorm
 from trainer.engine.callbacks import checked_callbacks
 from trainer.engine.early_stopping import Monitor, choose_monitor
+from trainer.engine.micro_batch import MicroBatchChoice, plan_for_batchnorm
 from trainer.engine.modality import Modality
-from trainer.engine.model import build_model, check_trainable, choose_layout
+from trainer.engine.model import build_model, check_trainable, choose_layout, load_for_scoring
 from trainer.engine.objects import UserObjects
 from trainer.engine.optimization import make_optimization, plateau_metrics
 from trainer.engine.record import make_record
+from trainer.engine.splitting import SplitProbe
 from trainer.engine.teacher import load_teacher
+from trainer.engine.traits import traits_of
 from trainer.errors import UserError
+from trainer.models.extra_state import ExtraState
 from trainer.models.factory import make_factories_importable
 from trainer.models.hugging_face import constant_arguments, named_arguments
 from trainer.models.probe import PROBE_SAMPLES
@@ -45,7 +49,7 @@ from trainer.optim import Optimization
 from trainer.optim.registry import default_lr
 from trainer.quantize import settled_for_quantizing
 from trainer.tasks.base import Task
-from trainer.tasks.choice import make_task
+from trainer.tasks.choice import check_ignored_labels, make_task
 from trainer.tasks.distillation import Distillation
 from trainer.tasks.whole_set import names_and_directions
 from trainer.utils import if_out_of_memory, log, some_of
@@ -86,6 +90,8 @@ class Components:
     def stateful(self) -> dict[str, Any]:
         """The user's objects whose state is in the checkpoint, by name."""
         named = {"scheduler": self.optimization.scheduler} | _by_name(self.callbacks)
+        if self.record.rules > 3 and (extra_state := ExtraState(self.model)):
+            named[EXTRA_STATE] = extra_state
         return {name: one for name, one in named.items() if hasattr(one, "state_dict")}
 
     def announce(self, saving: bool = True) -> None:
@@ -101,7 +107,8 @@ class Components:
         where = f"{layout.strategy} on {processes}, {self.world.device.type}, {layout.precision}"
         log.info(f"model: {self.parameters:,} parameters; {where}")
         folder = f", in {self.config.run.dir}" if saving else ""
-        log.info(f"run: {plan.steps:,} steps of {plan.micro_batches} x {plan.micro_batch_size} samples{folder}")
+        shared = f", shared among {processes}" if plan.sharing else ""
+        log.info(f"run: {plan.steps:,} steps of {plan.micro_batches} x {plan.micro_batch_size} samples{shared}{folder}")
         if saving and plan.steps < _LEAST_STEPS_FOR_THE_DEFAULTS and _has_bare_defaults(self.config):
             log.warning(
                 f"The default model starts from random weights, and under {_LEAST_STEPS_FOR_THE_DEFAULTS:,} "
@@ -109,9 +116,9 @@ class Components:
                 "Name a config: `trainer train finetune data.source=...` starts from pretrained weights, "
                 "and `trainer train scratch data.source=...` learns in few steps without them."
             )
-        if idle := idle_share(plan.micro_batches, count):
+        if idle := idle_share(plan.passes(count), count):
             uneven = f"{plan.micro_batches} micro-batches do not divide among {processes}"
-            fix = " Raise train.batch_size, or use fewer processes." if plan.micro_batches < count else ""
+            fix = " Use fewer processes, or in a new run a smaller train.micro_batch_size."
             log.warning(f"{uneven}, which stand idle {idle:.0%} of a step.{fix}")
 
 
@@ -140,7 +147,7 @@ def build_run(
         else:
             data = _prepare_datasets(config, objects, world)
     # A first plan, so that its errors come early.
-    batch = make_plan(config, len(data.train), world.processes, least_samples=LEAST_FOR_BATCHNORM).batch_size
+    batch = make_plan(config, len(data.train), 1).batch_size
     config = updated(config, {"train.batch_size": batch})
 
     with if_out_of_memory("The first process builds the whole model. Use a smaller model or data.image_size."):
@@ -152,8 +159,13 @@ def build_run(
         teacher = load_teacher(config, world, data, modality)
     if trains:
         check_trainable(model)
-    if weights:  # every backend starts from the first process's values
+    # Every backend starts from the first process's values.
+    if not trains:
+        world.on_main(partial(load_for_scoring, config, model, weights, data, modality))
+    elif weights:
         world.on_main(partial(apply_weights, model, weights, data.classes, probe.called))
+    if weights and (extra_state := ExtraState(model)):
+        extra_state.load_state_dict(world.broadcast(extra_state.state_dict()))
 
     if objects.train_data is None:
         assert data.labels is not None
@@ -167,14 +179,20 @@ def build_run(
     # An automatic micro-batch follows the layout, and the precision must not.
     samples = batch if requested.train.micro_batch_size == "auto" else requested.train.micro_batch_size
     layout = choose_layout(config, samples, world, probe, layout, model, task, earlier)
-    plan = plan_for(config, world, data, model, layout)
+    task.to(world.device)
+    has_own_loss = bool(objects.loss or objects.count or config.train.loss or data.has_mappings)
+    mixes = bool(config.augment.mixup or config.augment.cutmix)
+    split_probe = SplitProbe(model, data, task, world.device, has_own_loss, objects.collate is not None, mixes)
+    plan = MicroBatchChoice(config, world, layout, split_probe, is_resumed=earlier is not None).plan()
+    if trains and not earlier and plan.passes(world.processes) > 1:
+        check_ignored_labels(task, example.targets)
     if plan.micro_batch_size == 1 and not config.backend.sync_batchnorm:
         plan = world.on_main(partial(plan_for_batchnorm, plan, requested.train, model, probe))
     if config.backend.sync_batchnorm:
         check_sync_batchnorm(model, world, plan)
+    own_task = task
     if teacher:
-        task = Distillation(task, teacher, config.distill, layout.precision)
-    task.to(world.device)
+        (task := Distillation(task, teacher, config.distill, layout.precision)).to(world.device)
 
     chosen: dict[str, Any] = {"train.micro_batch_size": plan.micro_batch_size, "backend.precision": layout.precision}
     if objects.model is not None and config.model.name == ModelConfig().name:
@@ -187,7 +205,11 @@ def build_run(
     optimization, described = make_optimization(resolved, objects, model, probe, plan, watched)
     described |= {name: type(one).__name__ for name, one in _by_name(callbacks).items()}
     record = make_record(requested, resolved, earlier, world, data, model, plan, layout, probe, teacher, weights)
-    record = record.model_copy(update={"objects": described})
+    # A run of an earlier release recorded none, and a loss with a state of its own would not go on as it did.
+    is_measured = trains and record.rules > 3
+    lengths = {plan.steps, earlier.steps} if earlier else {plan.steps}
+    measure = partial(traits_of, config, objects, data, own_task, probe.outputs, model, optimization, lengths, world)
+    record = record.model_copy(update={"objects": described, "traits": measure() if is_measured else {}})
     parameters = sum(parameter.numel() for parameter in model.parameters())
     return Components(
         resolved, world, data, plan, task, model, optimization, callbacks, parameters, layout, monitor, record

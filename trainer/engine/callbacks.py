@@ -13,6 +13,7 @@ from trainer.backend.base import Backend
 from trainer.checkpoint.format import Progress
 from trainer.errors import UserError
 from trainer.models.calling import described
+from trainer.utils.seeding import Stream, derive, globals_restored, seed_globals
 
 _EVENTS = ("on_start", "on_step", "on_eval", "on_end")
 
@@ -79,14 +80,18 @@ class Callbacks:
         self._methods = {event: [getattr(one, event) for one in callbacks if hasattr(one, event)] for event in _EVENTS}
         self._is_first_step = bool(self._methods["on_start"])  # a stop from there takes effect after it
         self._run, self._world, self._progress = Run(backend, progress), backend.world, progress
+        self._seed = backend.config.seed
 
     def call(self, event: str, row: dict[str, Any] | None = None) -> None:
         """What they have logged goes into `row`, or else into the next one. Every process must call this."""
         run = self._run
         if (methods := self._methods[event]) or (event == "on_step" and self._is_first_step):
             run._row = row or {}
-            for method in methods:
-                method(run)
+            # Their draws follow from the step, on any layout, and leave the run's own generators as they were.
+            with globals_restored():
+                seed_globals(derive(self._seed, Stream.CALLBACK, _EVENTS.index(event), run.step), self._world.device)
+                for method in methods:
+                    method(run)
             if event == "on_eval":  # every process judges the best checkpoint by these
                 run._logged = self._world.broadcast(run._logged)
             if event in ("on_step", "on_eval") and self._world.all_reduce(torch.tensor(run._wants_to_stop)).item():

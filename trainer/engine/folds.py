@@ -1,8 +1,8 @@
 """Cross-validation: a run for each fold, and then the out-of-fold predictions and their score."""
 
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
+from pickle import PickleError
 from typing import Any
 
 from safetensors import SafetensorError
@@ -13,6 +13,7 @@ from trainer.checkpoint.run_folder import RunFolder
 from trainer.config import Config, flattened, updated
 from trainer.data.targets import Target
 from trainer.distributed.world import explaining_lost_peers, join
+from trainer.engine.callbacks import checked_callbacks
 from trainer.engine.modality import Modality
 from trainer.engine.objects import Result, UserObjects
 from trainer.engine.results import write_report
@@ -23,7 +24,7 @@ from trainer.tasks.named_metrics import compute_metric, metric_names
 from trainer.tasks.scored import Scored
 from trainer.tracking.console import format_metrics
 from trainer.tracking.html.from_folder import read_validation
-from trainer.utils import log
+from trainer.utils import first_line, log
 from trainer.utils.signals import StopRequest
 
 _MEANS = ("val_loss", "val_top1", "val_top5")
@@ -40,16 +41,30 @@ def run_folds(
         folder = RunFolder(open_store(str(config.run.dir), config.run.retry_seconds))
         world.on_main(partial(check_folder_of_folds, folder.store))
         names, summaries = modality.fold_names(config, world), {}
+        stateful = [one for one in checked_callbacks(objects.callbacks) if hasattr(one, "state_dict")]
+        first_states = deepcopy([one.state_dict() for one in stateful])
         for number, name in enumerate(names, 1):
             log.info(f"Fold {name} ({number} of {len(names)})")
             own = updated(config, {"data.fold": name, "run.dir": folder.fold_location(name)})
-            # Each fold starts from the model as it was given.
-            fresh = replace(objects, model=deepcopy(objects.model)) if number < len(names) else objects
+            for callback, state in zip(stateful, deepcopy(first_states), strict=True):
+                callback.load_state_dict(state)
+            fresh = _copies(objects, stateful) if number < len(names) else objects
             result = run(own, fresh, modality, stop, model_everywhere)
             summaries[name] = result.summary
             world.on_main(partial(_note_fold, folder, names, _entry(name, result.summary)))
         summary = world.on_main(partial(_write_results, folder, config, summaries))
     return Result(folder.store.location, summary, config, result.model)
+
+
+def _copies(objects: UserObjects, kept: list[Any]) -> UserObjects:
+    """Each fold starts from the objects as they were given. They are copied together, as one may refer to another."""
+    try:
+        return deepcopy(objects, {id(one): one for one in kept})
+    except (TypeError, RuntimeError, PickleError) as error:
+        raise UserError(
+            f"Each fold needs its own copy of the model, the loss and the callbacks, and one cannot be copied "
+            f"({first_line(error)}). Give such a callback state_dict and load_state_dict, and it is reset instead."
+        ) from None
 
 
 def _entry(name: str, summary: dict[str, Any]) -> dict[str, Any]:

@@ -68,7 +68,8 @@ def _accumulate(backend: Backend, task: Task, meter: Meter, micro_batch: MicroBa
         outputs = backend.forward(batch.inputs)
         loss = task.loss(outputs, batch)
         if task.added_loss:  # it counts in full, even where the micro-batch has no label
-            loss = (loss * micro_batch.share if micro_batch.share else 0) + task.added_loss(outputs, batch)
+            added = task.added_loss(outputs, batch) * micro_batch.size
+            loss = (loss * micro_batch.share if micro_batch.share else 0) + added
         meter.add(micro_batch, loss, outputs, batch.targets)
         del outputs  # a language model's scores are its largest tensor
         with backend.buffers.unchanged():

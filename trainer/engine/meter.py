@@ -14,7 +14,7 @@ from trainer.backend.hardware import peak_flops, peak_memory
 from trainer.checkpoint.format import Progress
 from trainer.config.plan import MicroBatch
 from trainer.data import Batch
-from trainer.errors import not_finite
+from trainer.errors import RunError, not_finite
 from trainer.models.flops import input_size
 from trainer.tasks.base import Task, mean_of, sum_over_terms
 
@@ -23,16 +23,18 @@ class Meter:
     def __init__(self, task: Task, backend: Backend, progress: Progress) -> None:
         self._task, self._backend, self._progress = task, backend, progress
         self._values: dict[str, list[Tensor]] = {name: [] for name in ("loss", *task.train_metrics)}
-        self._places: list[tuple[int, int, float]] = []  # each value's step, micro-batch and share
+        self._places: list[tuple[int, int, float, float]] = []  # each value's step, place, share and size
         self._settled = progress.step
         # With an added term, the loss comes weighted already.
-        self._counted = set(task.counted) - ({"loss"} if task.added_loss else set())
+        self._weighted = {"loss"} if task.added_loss else set()
+        self._counted = set(task.counted) - self._weighted
 
     @torch.no_grad()
     def add(self, micro_batch: MicroBatch, loss: Tensor, outputs: Any, targets: Any) -> None:
         if micro_batch.is_padding:
             return
-        self._places.append((self._progress.step - self._settled, micro_batch.index, micro_batch.share))
+        step = self._progress.step - self._settled
+        self._places.append((step, micro_batch.place, micro_batch.share, micro_batch.size))
         self._values["loss"].append(loss.detach())
         for name, metric in self._task.train_metrics.items():
             value, count = metric(outputs, targets), micro_batch.count
@@ -44,25 +46,37 @@ class Meter:
         if not (steps := self._progress.step - self._settled):
             return
         # Each value has a place of its own, so that the sum does not depend on which process had it.
-        table = torch.zeros(len(self._values) + 1, steps, self._backend.plan.micro_batches, dtype=torch.float64)
+        passes = self._backend.plan.passes(self._backend.world.processes)
+        table = torch.zeros(len(self._values) + 1, steps, passes, dtype=torch.float64)
         if self._places:
-            step, index, shares = torch.tensor(self._places, dtype=torch.float64).T
+            step, index, shares, sizes = torch.tensor(self._places, dtype=torch.float64).T
             for row, (name, values) in enumerate(self._values.items()):
                 own = torch.stack(values).cpu().double()
-                table[row, step.long(), index.long()] = (
-                    (own * shares).where(shares > 0, 0) if name in self._counted else own
-                )
+                if name in self._counted:
+                    own = (own * shares).where(shares > 0, 0)
+                elif name not in self._weighted:
+                    own = own * sizes
+                table[row, step.long(), index.long()] = own
             table[-1, step.long(), index.long()] = shares
         *by_step, terms = self._backend.world.all_reduce(table).mean(2)
         if broken := by_step[0].isfinite().logical_not().nonzero().flatten().tolist():
             raise not_finite("The loss is", self._settled + broken[0] + 1)
         self._settled, self._places = self._settled + steps, []
+        self._progress.empty_steps += 0 if self._task.added_loss else int((terms == 0).sum())
+        self._check_loss_scale()
         for (name, values), means in zip(self._values.items(), by_step, strict=True):
             values.clear()
             total = self._progress.unlogged.setdefault(name, [0.0, 0])
             # One at a time, so that the sum does not depend on when it was settled.
             for value in (means[terms > 0] if name in self._counted else means).tolist():
                 total[:] = total[0] + value, total[1] + 1
+
+    def _check_loss_scale(self) -> None:
+        if (scale := self._backend.loss_scale()) and scale.has_collapsed:
+            raise RunError(
+                f"By step {self._progress.step}, fp16's gradients overflow at every loss scale, so the steps are "
+                "skipped. Set backend.precision to bf16 or fp32, or lower optim.lr."
+            )
 
     def read(self) -> dict[str, float]:
         """The means over all micro-batches since the last row. Every process must call this."""
@@ -71,6 +85,20 @@ class Meter:
         row = {f"train/{name}": total / steps if steps else math.nan for name, (total, steps) in totals.items()}
         norm = self._backend.gradient_norm
         return row if norm is None else row | {"grad_norm": norm.item()}
+
+
+def check_that_it_trained(backend: Backend, progress: Progress) -> None:
+    """Raises at the end of a run in which no step has learnt anything."""
+    if (scale := backend.loss_scale()) and scale.has_skipped_all(progress.step):
+        raise RunError(
+            f"All {progress.step} steps were skipped, because fp16's gradients overflowed, so nothing was trained. "
+            "Set backend.precision to bf16 or fp32, or train for longer, so that the loss scale can come down."
+        )
+    if progress.empty_steps == progress.step:
+        raise RunError(
+            f"The loss had no term in any of the {progress.step} steps, so nothing was trained. "
+            "Check that the labels are not all ignored, and what count gives."
+        )
 
 
 class Clock:
@@ -88,6 +116,8 @@ class Clock:
         began = time.perf_counter()
         batch = next(batches)
         self._waited += time.perf_counter() - began
+        if micro_batch.rows and self._plan.sharing and self._plan.sharing.loads_whole:
+            batch = batch.rows(micro_batch.rows)
         if self._least_seconds_a_value and not micro_batch.is_padding:
             self._values += input_size(batch.inputs)
         if isinstance(inputs := batch.on_host.inputs, Mapping) and isinstance(inputs.get("input_ids"), Tensor):

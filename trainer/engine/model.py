@@ -13,6 +13,8 @@ from trainer.backend.base import Layout
 from trainer.backend.fsdp_units import find_units
 from trainer.backend.hardware import channels_last_pays, choose_precision, peak_flops
 from trainer.checkpoint.format import RunRecord
+from trainer.checkpoint.sources import Weights
+from trainer.checkpoint.weights import load_exactly
 from trainer.config import Config
 from trainer.data import DataModule
 from trainer.distributed.world import World
@@ -44,16 +46,15 @@ def build_model(
     versions = _versions(model)
     probe = probe_model(model, inputs, config.backend.channels_last)
     if changed := [name for name, version in _versions(model).items() if version != versions.get(name, version)]:
-        log.warning(
-            f"The forward pass changes {some_of(changed)}, so the run may depend on the layout. "
-            "Compute with a changed copy instead, as torch.nn.utils.parametrize does."
-        )
+        cause = f"The forward pass changes {some_of(changed)}"
+        fix = "Compute with a changed copy instead, as torch.nn.utils.parametrize does"
+        if world.processes > 1 and not config.data.is_lenient:
+            raise UserError(f"{cause}, so each process would get other weights. {fix}, or use one process.")
+        log.warning(f"{cause}, which ties the run to one layout. {fix}.")
     for other in resized:
         probe_model(model, other, probe.suits_channels_last, "augment.sizes, which needs a model for any size")
     if data.preprocessing and data.classes:
         check_logits(probe.outputs, len(data.classes), may_have_more=data.target.kind == "multiclass")
-    if extra := [name for name in model.state_dict() if name.endswith("_extra_state")]:
-        log.warning(f"Checkpoints hold parameters and buffers, and so leave out {some_of(extra)}.")
     for transform in _model_transforms(config, inputs, probe):
         model = transform(model)
     backend = config.backend
@@ -131,3 +132,23 @@ def choose_layout(
 def _versions(model: nn.Module) -> dict[str, int]:
     """They count the changes in place."""
     return {name: parameter._version for name, parameter in model.named_parameters() if not is_lazy(parameter)}
+
+
+def load_for_scoring(
+    config: Config, model: nn.Module, weights: Weights | None, data: DataModule, modality: Modality
+) -> None:
+    """Loads the weights of a model that will not be trained, and raises if any part would stay random."""
+    if weights:
+        if weights.classes and data.classes and weights.classes != data.classes:
+            raise UserError(
+                f"{weights.origin} is for the classes {some_of(weights.classes)}, and the data has "
+                f"{some_of(data.classes)}. Give the data the same list, or use `trainer eval`, which goes by the names."
+            )
+        load_exactly(model, weights)
+    elif config.model.pretrained:
+        known, wanted = modality.pretrained_facts(config.model)[0], len(data.classes or ())
+        if config.model.args.get("num_classes", wanted) != known:
+            raise UserError(
+                f"The pretrained {config.model.name} scores {known} classes and the data has others, so its head "
+                "would be random. Fine-tune it first, or use `trainer eval`, which matches ImageNet's classes by name."
+            )

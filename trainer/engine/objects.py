@@ -39,6 +39,10 @@ class UserObjects:
         if self.model is not None and (config.model.pretrained or config.model.args or config.model.stem):
             raise UserError("model.pretrained, stem and args do not apply to a model that is passed in. Remove them.")
 
+    def check_trained(self, config: Config) -> None:
+        if self.model is None and not (config.model.weights or config.model.pretrained):
+            raise UserError("There is no trained model to evaluate. Pass model=, or set model.weights to a run.")
+
     def with_factory(self, config: Config) -> "UserObjects":
         """Adds what `task.factory` gives. Every process calls it, with the same random numbers."""
         if not (name := config.task.factory):

@@ -20,6 +20,7 @@ from trainer.distributed.world import World
 from trainer.errors import UserError
 from trainer.models.probe import ModelProbe
 from trainer.models.state import own_tensors, parameters_by_name, weights_sha256
+from trainer.redaction import redacted
 from trainer.tasks.distillation import Teacher
 
 
@@ -40,7 +41,7 @@ def make_record(
     used = [size for size in (earlier.micro_batch_sizes if earlier else ()) if size != plan.micro_batch_size]
     kept = ["schedule.name"] if config.schedule.name != requested.schedule.name else []
     return RunRecord(
-        config=flattened(config),
+        config=redacted(flattened(config)),
         automatic=list(dict.fromkeys(earlier.automatic + kept)) if earlier else automatic_keys(flattened(requested)),
         steps=plan.steps,
         micro_batch_sizes=[*used, plan.micro_batch_size],

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from trainer.checkpoint.format import Best, Progress
+from trainer.checkpoint.objects import EXTRA_STATE, extra_state_as_text
 from trainer.checkpoint.ownership import CELL, EMA_WEIGHTS, PREDICTIONS, REPORT, SCORES, UNREADABLE, VALIDATION, WEIGHTS
 from trainer.checkpoint.run_folder import RunFolder
 from trainer.engine.build import Components
@@ -15,6 +16,7 @@ from trainer.errors import TrainerError
 from trainer.models.hugging_face import is_pretrained
 from trainer.models.spectral_norm import fitted_vectors
 from trainer.models.state import own_tensors, state_tensors
+from trainer.redaction import redacted
 from trainer.tasks.predictions import Predictions
 from trainer.tracking.console import format_metrics
 from trainer.tracking.html.from_folder import read_runs
@@ -34,9 +36,11 @@ class Outcome:
 
 
 def write_results(folder: RunFolder, parts: Components, outcome: Outcome, built_here: bool) -> dict[str, Any]:
-    built_from = parts.config.model.model_dump(mode="json") if built_here else None
+    built_from = redacted(parts.config.model.model_dump(mode="json")) if built_here else None
     description = parts.record.model_dump(include={"classes", "preprocessing", "split", "input_shape", "target"})
     description["model"] = built_from
+    if extra_state := parts.stateful.get(EXTRA_STATE):
+        description["extra_state"] = extra_state_as_text(extra_state)
     tensors = state_tensors(parts.model)
     if parts.data.has_mappings and any(map(is_pretrained, parts.model.modules())):
         # A tied embedding is large, and transformers ties it again as it loads.
@@ -97,6 +101,7 @@ def _summarise(parts: Components, outcome: Outcome) -> dict[str, Any]:
         "device": parts.world.device.type,
         "train_samples": len(parts.data.train),
         "val_samples": sum(map(len, parts.data.named_val.values())),
+        **parts.data.overlap,
         "unreadable_samples": len(parts.data.left_out) + len(progress.unreadable),
         **{
             key.replace("/", "_", 2 if parts.data.named_val else 1): value

@@ -12,7 +12,7 @@ from typing import Any
 from trainer.backend.base import Backend
 from trainer.backend.environment import describe, headline
 from trainer.backend.torch_flags import torch_flags
-from trainer.checkpoint.format import Progress, RunRecord
+from trainer.checkpoint.format import Manifest, Progress, RunRecord
 from trainer.checkpoint.ownership import ENVIRONMENT, UNREADABLE
 from trainer.checkpoint.resume import (
     StoredRun,
@@ -26,6 +26,7 @@ from trainer.checkpoint.run_folder import RunFolder
 from trainer.checkpoint.sources import read_weights
 from trainer.checkpoint.state import gather_ema, load_objects, load_training_state, load_weights
 from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.weights import load_extra_state
 from trainer.config import Config, updated
 from trainer.distributed.nodes import on_each_node
 from trainer.distributed.world import World, explaining_lost_peers, join
@@ -35,6 +36,7 @@ from trainer.engine.control import RunControl
 from trainer.engine.early_stopping import has_ended
 from trainer.engine.evaluate import validate
 from trainer.engine.loop import train
+from trainer.engine.meter import check_that_it_trained
 from trainer.engine.modality import Modality
 from trainer.engine.objects import Result, UserObjects
 from trainer.engine.results import Outcome, write_report, write_results
@@ -44,6 +46,7 @@ from trainer.errors import Stopped, TrainerError
 from trainer.models.placeholders import is_placeholder
 from trainer.models.state import state_tensors
 from trainer.models.units import in_own_units
+from trainer.optim.schedulers import OwnScheduler
 from trainer.storage import open_store
 from trainer.storage.cache import release_all
 from trainer.storage.lock import locked
@@ -115,14 +118,6 @@ class _Run:
         parts.announce()
         if self.world.is_main and self.store.local_path and not stored.record:
             hint_at_a_shorter_run(Path(self.store.location), parts.record)
-        if (
-            self.asked.train.micro_batch_size == "auto"
-            and self.world.processes > 1
-            and not (stored.checkpoint or self.asked.backend.exact)
-        ):
-            log.info(
-                f"To get this same run on another layout, set train.micro_batch_size={parts.plan.micro_batch_size}."
-            )
 
         outcome = self._train(parts, stored)
         if not has_ended(progress := outcome.progress, parts.plan):
@@ -159,7 +154,7 @@ class _Run:
         with if_out_of_memory(_IF_THE_STATE_IS_TOO_LARGE), parts.backend(self.model_everywhere) as backend:
             if resumed:
                 load_training_state(backend, self.store, resumed)
-                load_objects(parts.stateful, self.store, resumed, self.world)
+                self._resume_objects(parts, resumed, is_unchanged=repeats and record.steps == resumed.run.steps)
             self.world.on_main(lambda: self._begin_reporting(backend, record, progress.step, data.left_out, repeats))
             checkpoints, callbacks = CheckpointStore(self.store), Callbacks(parts.callbacks, backend, progress)
             saver = Saver(backend, checkpoints, record, resumed, parts.monitor, self._before_commit, parts.stateful)
@@ -171,6 +166,7 @@ class _Run:
                 train(backend, data, parts.task, progress, self.reporter, control, predictions)
             if not has_ended(progress, parts.plan):
                 return Outcome(progress, saver.best)
+            check_that_it_trained(backend, progress)
             test_metrics = {} if data.test is None else validate(backend, {"": data.test}, parts.task, "test")
             if predictions and data.val:
                 if not predictions.is_filled:  # it was killed after its last save
@@ -180,6 +176,15 @@ class _Run:
             at_the_end: dict[str, float] = {}
             callbacks.call("on_end", at_the_end)
             return Outcome(progress, saver.best, test_metrics, gather_ema(backend), predictions, at_the_end)
+
+    def _resume_objects(self, parts: Components, resumed: Manifest, is_unchanged: bool) -> None:
+        objects, scheduler = parts.stateful, parts.optimization.scheduler
+        # Its stored state would bring back the earlier length and rates.
+        if isinstance(scheduler, OwnScheduler) and scheduler.follows_the_step and not is_unchanged:
+            scheduler.check_grows_from(resumed.run.steps)
+            scheduler.catch_up(resumed.progress.step)
+            del objects["scheduler"]
+        load_objects(objects, self.store, resumed, self.world)
 
     def _begin_reporting(
         self, backend: Backend, record: RunRecord, step: int, left_out: list[dict[str, str]], repeats: bool
@@ -241,6 +246,7 @@ class _Run:
                 if is_placeholder(tensor):
                     tensor.data = weights.tensors[name]
                 tensor.detach().copy_(weights.tensors[name])
+            load_extra_state(parts.model, weights)
         return self._result(parts, summary)
 
     def _result(self, parts: Components, summary: dict[str, Any]) -> Result:

@@ -28,6 +28,7 @@ def score(config: Config, objects: UserObjects, modality: Modality) -> dict[str,
         if objects.val_data is not None:
             objects = replace(objects, train_data=_some_of(objects.val_data, 2 * world.processes))
         objects = replace(objects.with_factory(config), optimizer=None, scheduler=None, callbacks=None)
+        objects.check_trained(config)
         with _with_one_trainable(objects.model):
             parts = build_run(_without_training(config, world.processes), objects, modality, world, trains=False)
             if not parts.data.val_sets:

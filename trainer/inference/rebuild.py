@@ -97,6 +97,11 @@ def published(config: ModelConfig) -> tuple[Weights, dict[str, int]]:
     known = input_defaults(config)
     if not (known.statistics and known.classes):
         raise UserError(f"{config.name} has no published classifier. Fine-tune it first: trainer train finetune")
+    if config.stem or config.args.get("num_classes", known.classes) != known.classes:
+        raise UserError(
+            f"With model.stem or another num_classes, a part of {config.name} would not be the published one. "
+            "Remove the key, or fine-tune it first: trainer train finetune"
+        )
     preprocessing = known.preprocessing()
     shape = preprocessing["channels"], known.size, known.size
     with globals_restored():

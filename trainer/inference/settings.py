@@ -19,6 +19,7 @@ from trainer.engine.evaluate import evaluate
 from trainer.errors import UserError
 from trainer.inference.classifier import Classifier
 from trainer.inference.loading import Trained, find_trained
+from trainer.redaction import redacted
 from trainer.tasks.choice import named_metrics, task_of_rows
 from trainer.tasks.classification import check_logits
 from trainer.tasks.predictions import Predictions
@@ -44,8 +45,9 @@ _OF_THE_SOURCE: tuple[str, ...] = (
     "axes",
     "fill",
 )
-_OF_THE_SOURCE += ("image_dir", "group", "folds", "fold", "compat", "stream")
-_OF_ANY_SOURCE = ("screen", "max_unreadable", "cache_dir", "cache_mb", "mirror")
+_OF_THE_SOURCE += ("image_dir", "group", "folds", "fold", "compat", "stream", "rules", "exclude", "spellings")
+_OF_THE_SOURCE += ("numbered_classes", "min_val_classes")
+_OF_ANY_SOURCE = ("dtype", "screen", "max_unreadable", "cache_dir", "cache_mb", "mirror")
 _PREPROCESSING = ("image_size", "channels", "mean", "std", "interpolation", "channel_order", "scale", "alpha", "dtype")
 _OF_USE = ("data.", "model.", "eval.", "task.kind", "backend.", "quantize.", "run.retry_seconds", "augment.eval_crop")
 
@@ -114,7 +116,8 @@ class EvalSettings:
     @property
     def on_its_own_data(self) -> bool:
         record, data = self.trained.record, self.config.data
-        return bool(record and (record.config["data.source"], record.config["data.val"]) == (data.source, data.val))
+        own = redacted([data.source, data.val])
+        return bool(record and redacted([record.config["data.source"], record.config["data.val"]]) == own)
 
 
 def eval_settings(location: str | None, layers: Sequence[str], choice: Choice) -> EvalSettings:
@@ -147,9 +150,10 @@ def _inherited(trained: Trained, own: Config) -> dict[str, Any]:
     if not trained.record:
         return {}
     recorded = flattened(updated(Config(), trained.record.config))
-    same_source = own.data.source in (None, recorded["data.source"])
+    same_source = redacted(own.data.source) in (None, redacted(recorded["data.source"]))
     keys = [f"data.{key}" for key in _OF_ANY_SOURCE + (_OF_THE_SOURCE if same_source else ())]
     size, recorded["data.compat"] = recorded["eval.batch_size"], trained.record.is_compat
+    recorded["data.rules"] = trained.record.rules
     recorded["data.stream"] = trained.record.config.get("data.stream", False)
     if own.data.val:  # it takes the place of the fold
         keys = [key for key in keys if key not in ("data.folds", "data.fold")]

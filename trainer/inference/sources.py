@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from trainer.config import updated
+from trainer.config.schema import DataConfig
 from trainer.data.module import Inherited
 from trainer.errors import UserError
 from trainer.inference.classifier import Classifier
@@ -29,7 +30,7 @@ def open_split(settings: EvalSettings, split: Split, classifier: Classifier) -> 
     reading = {
         "task.kind": classifier.target.kind,
         "data.alpha": preprocessing.alpha,
-        "data.dtype": "float32" if preprocessing.dtype == "float32" else "auto",
+        "data.dtype": "float32" if preprocessing.dtype == "float32" else settings.config.data.dtype,
     }
     config, record = updated(settings.config, reading), settings.trained.record
     data, known, aliases = config.data, settings.trained.split, settings.trained.aliases
@@ -58,18 +59,18 @@ def open_split(settings: EvalSettings, split: Split, classifier: Classifier) -> 
         source.decode_with(decoding)
         if isinstance(source, EncodedSource):
             source = screened(source, data, screening_mode(source, data))[0]
-        if present == "train" and not named and not source.is_streamed:
-            source = _as_the_run_split_it(source, split, known)
+        if present == "train" and not named:
+            source = _as_the_run_split_it(source, split, known, data)
         if known and split != "train":
             known.warn_of_training_images(source)
     _renumber(source, classes, aliases)
     return source
 
 
-def _as_the_run_split_it(source: Source, split: Split, known: SplitRecord | None) -> Source:
+def _as_the_run_split_it(source: Source, split: Split, known: SplitRecord | None, config: DataConfig) -> Source:
     """The run's own images may have moved. Those that it trained on must not then count as validation."""
-    if known and (parts := known.split_again(source)):
-        return parts[split != "train"]
+    if known and known.share and (held := known.held_in(listed := source.listed(config))) is not None:
+        return source.divided(listed.in_source(held))[split != "train"]
     if split != "train":
         log.info(f"The data has no {split} split, so all of it is scored.")
         if known and not known.trained:

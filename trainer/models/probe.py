@@ -39,17 +39,19 @@ def dry_run(
     *watchers: AbstractContextManager[Any],
     channels_last: bool = False,
     grad: bool = False,
+    training: bool = False,
 ) -> Any:
-    """One forward pass within some hooks or modes. It is in eval mode, and so changes no buffer."""
+    """One forward pass within some hooks or modes. Without `training`, it changes no buffer."""
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
     inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
     with ExitStack() as stack, torch.set_grad_enabled(grad):
-        stack.callback(TrainingModes(model).restore)
+        stack.callback((modes := TrainingModes(model)).restore)
+        modes.train() if training else model.eval()
         if (precision := frozen_precision(model)) != "fp32":
             stack.enter_context(autocast(device, precision))
         for watcher in watchers:
             stack.enter_context(watcher)
-        return call_model(model.eval(), inputs, channels_last)
+        return call_model(model, inputs, channels_last)
 
 
 def versions_of(tensors: Any) -> list[int]:

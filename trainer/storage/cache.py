@@ -1,8 +1,13 @@
-"""The node's own folder for downloads, copies from object stores, and what is known of each image."""
+"""The node's cache of downloads, copies from object stores, and what is known of each image.
+
+`data.cache_dir` may hold other people's files, under any name. So the cache writes only into entries, which are
+folders named KIND/HASH with a marker inside, and it removes only what `written_in` finds there.
+"""
 
 import fcntl
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +18,21 @@ from trainer.config.schema import DataConfig
 from trainer.errors import UserError
 from trainer.utils import ProgressLog, first_line
 
-IN_USE, SIZE = ".in_use", ".size"
+IN_USE, LOCK, SIZE = ".in_use", ".lock", ".size"
+SHARDS, EVICTED = "shards", ".evicted"
+_HASH = "[0-9a-f]{16}"
+# What the cache writes into each kind of entry. A folder's name ends in a slash here.
+_WRITTEN = {
+    "packs": rf"\.?{_HASH}-{_HASH}-v\d+(\.pack|\.{_HASH}(\.draft)+)",
+    "screened": rf"(draft|v\d+-({_HASH}|pillow-[\d.]+))\.npy",
+    "indexes": r"\.?v\d+\.(json|npz)(\.draft)?",
+    "unpacked": rf"({_HASH}|draft)(\.evicted)?/",
+    "s3": r"\.fetched\.jsonl|\.draft-[0-9a-f]{32}|.+/",
+    "arrow": r".+\.lock|.+/",
+    SHARDS: rf"{_HASH}\.(tar|draft)|\.used",
+}
+KINDS = tuple(_WRITTEN)
+_NEVER_EVICTED = ("downloads", "nasbench101")  # users put files of their own into the first
 _held: dict[Path, int] = {}
 
 
@@ -29,6 +48,42 @@ def cache_folder(config: DataConfig) -> Path:
 
 def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:16]
+
+
+def entry_folder(config: DataConfig, kind: str, key: str = "") -> Path:
+    """Returns the folder of the entry that `key` names. `hold` and `locked_cache` make it."""
+    assert kind in KINDS
+    return cache_folder(config) / kind / short_hash(key)
+
+
+def is_entry(folder: Path) -> bool:
+    is_named = folder.parent.name in KINDS and re.fullmatch(rf"{_HASH}(\.evicted\d+)?", folder.name)
+    return bool(is_named) and not folder.is_symlink() and any((folder / name).is_file() for name in (IN_USE, LOCK))
+
+
+def written_in(entry: Path, kind: str | None = None) -> list[Path]:
+    """Returns the files and folders that the cache has written into an entry, without its markers."""
+    pattern = re.compile(_WRITTEN[kind or entry.parent.name])
+    with os.scandir(entry) as found:
+        return [Path(one) for one in found if not one.is_symlink() and pattern.fullmatch(one.name + "/" * one.is_dir())]
+
+
+def is_cache(path: str, root: str) -> bool:
+    """Tells whether a folder holds nothing but cached files, so that a source around it does not read them as data.
+
+    `root` is the absolute path of the cache's own folder.
+    """
+    parent, _, name = path.rpartition("/")
+    kind = parent.rpartition("/")[2]
+    if kind in KINDS:
+        return is_entry(Path(path))
+    if (kind in _NEVER_EVICTED or name in _NEVER_EVICTED) and Path(path, IN_USE).is_file():
+        return True
+    if name not in (*KINDS, *_NEVER_EVICTED) and os.path.abspath(path) != root:  # noqa: PTH100
+        return False
+    with suppress(OSError), os.scandir(path) as found:
+        return all(one.is_dir() and is_cache(one.path, root) for one in found)
+    return False
 
 
 def hold(folder: Path) -> None:
@@ -75,7 +130,7 @@ def locked_cache(folder: Path) -> Iterator[None]:
     try:
         hold(folder)
         (folder / SIZE).unlink(missing_ok=True)
-        lock, waiting = FileLock(folder / ".lock"), ProgressLog(f"waiting for another run to fill {folder}")
+        lock, waiting = FileLock(folder / LOCK), ProgressLog(f"waiting for another run to fill {folder}")
         while not lock.is_locked:
             try:
                 lock.acquire(timeout=1)

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,12 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.config.schema import DataConfig
-from trainer.storage.cache import IN_USE, SIZE, cache_folder, unlock
+from trainer.storage.cache import EVICTED, IN_USE, KINDS, LOCK, SHARDS, SIZE, cache_folder, is_entry, unlock, written_in
 from trainer.utils import log
 
-SHARDS = "shards"
-# Only what the trainer names so, and can make again. Users put files of their own into downloads/.
-_BY_SOURCE, _WHOLE = ("packs", "s3", "screened", "unpacked", "indexes"), ("arrow", SHARDS)
 _MOST_FILES_COUNTED_AGAIN = 1000
 
 
@@ -48,35 +44,43 @@ class Entry:
 
     def remove(self) -> bool:
         with suppress(OSError), self._unless_in_use() as is_free:
-            if is_free:  # under another name, so that a kill leaves no half of it to be used
-                shutil.rmtree(self.path.rename(self.path.with_name(f"{self.path.name}.evicted{os.getpid()}")))
+            if is_free:
+                for path in sorted(written_in(self.path), reverse=True):  # what a kill left half removed goes first
+                    _remove(path)
+                for marker in (SIZE, LOCK, IN_USE):
+                    (self.path / marker).unlink(missing_ok=True)
+                with suppress(OSError):  # someone else's file is in it
+                    self.path.rmdir()
             return is_free
         return False
 
 
+def _remove(path: Path) -> None:
+    if path.is_dir():  # under another name, so that a kill leaves no half of it to be used
+        shutil.rmtree(path.rename(path.with_name(path.name.removesuffix(EVICTED) + EVICTED)))
+    else:
+        path.unlink(missing_ok=True)
+
+
 def entries(root: Path) -> list[Entry]:
-    """The least recently used first."""
-    folders = [
-        path
-        for kind in _BY_SOURCE
-        for path in root.glob(f"{kind}/*")
-        if re.fullmatch(r"[0-9a-f]{16}(\.evicted\d+)?", path.name)
-    ]
-    whole = [path for kind in _WHOLE for path in (root / kind, *root.glob(f"{kind}.evicted*"))]
-    folders += [path for path in whole if (path / IN_USE).exists() or (path / ".lock").exists()]
+    """Returns the cache's entries, with the least recently used first."""
     found = []
-    for folder in folders:
+    for folder in (path for kind in KINDS for path in root.glob(f"{kind}/*")):
         with suppress(OSError):  # another run has just removed it
-            used = (folder / IN_USE if (folder / IN_USE).exists() else folder).stat().st_mtime
-            found += [] if folder.is_symlink() else [Entry(folder, _bytes_in(folder), used)]
+            if is_entry(folder):
+                used = (folder / IN_USE if (folder / IN_USE).exists() else folder).stat().st_mtime
+                found.append(Entry(folder, _bytes_in(folder), used))
     return sorted(found, key=lambda entry: entry.used)
 
 
 def _bytes_in(folder: Path) -> int:
     with suppress(OSError, ValueError):
         return int((folder / SIZE).read_text())
-    sizes = [os.lstat(f"{parent}/{name}").st_size for parent, _, names in os.walk(folder) for name in names]
-    if len(sizes) > _MOST_FILES_COUNTED_AGAIN and folder.name != SHARDS and not Entry(folder, 0, 0).is_in_use:
+    written = written_in(folder)
+    sizes = [path.stat().st_size for path in written if path.is_file()]
+    sizes += [os.lstat(f"{at}/{name}").st_size for path in written for at, _, names in os.walk(path) for name in names]
+    is_settled = folder.parent.name != SHARDS and not Entry(folder, 0, 0).is_in_use
+    if len(sizes) > _MOST_FILES_COUNTED_AGAIN and is_settled:
         with suppress(OSError):
             (folder / SIZE).write_text(str(sum(sizes)))
     return sum(sizes)
@@ -96,10 +100,10 @@ def cache_limit(config: DataConfig, found: list[Entry]) -> int:
 def make_room(config: DataConfig, wanted: int = 0, without: str = "") -> int:
     """Evicts until `wanted` more bytes fit the limit, if it can. Gives the room that is then left.
 
-    The entry that `without` names is neither counted nor removed.
+    Entries of the kind that `without` names are neither counted nor removed.
     """
     limit = cache_limit(config, found := entries(cache_folder(config)))
-    found = [entry for entry in found if entry.path.name != without]
+    found = [entry for entry in found if entry.path.parent.name != without]
     room, freed = limit - sum(entry.bytes for entry in found), 0
     for entry in found:
         if room + freed < min(wanted, limit) and entry.remove():

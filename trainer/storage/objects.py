@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
 from trainer.errors import RunError, TrainerError, UserError
+from trainer.redaction import redacted
 from trainer.storage.connections import CHECK, connect
 from trainer.storage.remote import FIRST_PAUSE, LONGEST_PAUSE, StoredObject
 from trainer.utils import log
@@ -16,6 +17,7 @@ from trainer.utils import log
 T = TypeVar("T")
 _CHUNK = 1 << 20
 _SECONDS_BETWEEN_WARNINGS = 60
+CHECK_THE_URL = "Check the URL, and give it with a fresh password or signature if it needs one. A run stores neither."
 
 
 class _Transient(Exception):
@@ -37,8 +39,7 @@ class ObjectClient:
         return ObjectClient, (self.root, self.retry_seconds, self._headers)
 
     def locate(self, key: str) -> str:
-        """Without a query, which may be a secret."""
-        return f"{self.root.partition('?')[0]}/{key}"
+        return f"{redacted(self.root)}/{key}"
 
     def attempt(self, action: str, key: str, call: Callable[[], T], cancel: threading.Event | None = None) -> T:
         """FileNotFoundError is left to the caller."""
@@ -55,7 +56,7 @@ class ObjectClient:
                 if isinstance(error, refusals) or re.search(
                     r"\b40[0134]\b|redirect without|not supported|is not a directory", reason
                 ):
-                    fix = CHECK.get(self.root.partition(":")[0], "Check the URL.")
+                    fix = CHECK.get(self.root.partition(":")[0], CHECK_THE_URL)
                     raise UserError(f"Cannot {action} {where}: {reason}. {fix}") from None
             if time.monotonic() + pause > deadline:
                 raise RunError(

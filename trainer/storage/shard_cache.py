@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from trainer.errors import RunError
-from trainer.storage.cache import hold, is_at, short_hash, unlock
+from trainer.storage.cache import LOCK, SHARDS, hold, is_at, short_hash, unlock, written_in
 from trainer.utils import first_line
 from trainer.utils.resources import boot_id
 
@@ -90,7 +90,7 @@ class ShardCache:
 
     @contextmanager
     def _accounts(self) -> Iterator[None]:
-        descriptor = os.open(self.folder / ".lock", os.O_RDONLY | os.O_CREAT, 0o666)
+        descriptor = os.open(self.folder / LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
@@ -116,7 +116,7 @@ class ShardCache:
 
     def _evict(self, size: int, is_urgent: bool) -> int:
         files = {}
-        for path in self.folder.glob("[0-9a-f]*"):
+        for path in filter(lambda path: path.suffix, written_in(self.folder, SHARDS)):
             with suppress(FileNotFoundError):
                 files[path] = path.stat()
         oldest_first, used = (

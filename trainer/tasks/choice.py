@@ -74,12 +74,17 @@ def make_task(
     task.whole_set = named_metrics(config, target.kind, {*functions, *whole_set}) | whole_set
     if count is not None:
         task.count, task.counted = given_count(count), ("loss",)
-    if task.count is None and tried and (ignored := _likely_ignored(tried[2].targets)):
-        log.warning(
-            f"Some labels are {ignored}, and the loss is taken for a mean over samples. If it leaves those out, pass "
-            f"count=lambda labels: (labels != {ignored}).sum(), or the step depends on the micro-batch."
-        )
     return task
+
+
+def check_ignored_labels(task: Task, targets: Any) -> None:
+    """For a run whose batch is cut into several passes."""
+    if task.count is None and (ignored := _likely_ignored(targets)):
+        raise UserError(
+            f"Some labels are {ignored}, and a loss that leaves those out would give a step that depends on the "
+            f"micro-batch. Pass count=lambda labels: (labels != {ignored}).sum(), or count=len if it is a mean over "
+            "samples."
+        )
 
 
 def named_metrics(config: Config, kind: Kind, taken: Collection[str] = ()) -> dict[str, Metric]:

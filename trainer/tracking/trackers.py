@@ -11,6 +11,7 @@ from trainer.config import Config, flattened
 from trainer.config.keys import did_you_mean
 from trainer.config.schema import LogConfig
 from trainer.errors import UserError
+from trainer.redaction import redacted
 from trainer.utils import first_line, log
 
 
@@ -36,7 +37,7 @@ class Trackers:
         self._trackers: dict[str, Any] = {}
         settings = {
             key: value if isinstance(value, int | float | str) else json.dumps(value)
-            for key, value in flattened(config).items()
+            for key, value in redacted(flattened(config)).items()
         }
         for name in _names(config.log):
             kind = LOGGER_TYPE_TO_CLASS[name]

@@ -13,9 +13,10 @@ from trainer.tracking.validation import Example, Validation, class_name
 _MOST_CLASSES = 30  # more would make its chart unreadable
 
 
-def media(validation: Validation, samples: Sequence[Example]) -> dict[str, Any]:
+def media(validation: Validation, samples: Sequence[Example] | None) -> dict[str, Any]:
+    """Without `samples`, no image and no file's name is sent."""
     confusion = {"val/confusion": _confusion(validation)} if validation.confusion else {}
-    return confusion | {"val/predictions": _predictions(validation, samples)}
+    return confusion if samples is None else confusion | {"val/predictions": _predictions(validation, samples)}
 
 
 def _confusion(validation: Validation) -> Any:

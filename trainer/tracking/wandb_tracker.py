@@ -13,11 +13,13 @@ from trainer.checkpoint.ownership import CONFIG, EMA_WEIGHTS, WEIGHTS
 from trainer.config import Config
 from trainer.config.schema import WandbConfig
 from trainer.errors import UserError
+from trainer.redaction import redacted
 from trainer.storage import Store
 from trainer.tracking.validation import Example, Validation
 from trainer.tracking.wandb_media import media
 from trainer.tracking.wandb_offline import last_step
 from trainer.utils import first_line, log
+from trainer.utils.patching import replaced
 
 _DEFAULT_PROJECT = "portable-trainer"
 _MODES = {"online": "online", "run": "online", "offline": "offline", "dryrun": "offline", "disabled": "disabled"}
@@ -41,7 +43,7 @@ def wandb_mode(config: WandbConfig) -> str:
 class WandbTracker:
     def __init__(self, accelerator: Accelerator, config: Config, folder: Path, name: str, run_id: str) -> None:
         self._accelerator, self._config, self._folder, self._name = accelerator, config, folder, name
-        self._id = run_id
+        self._id, self._settings = run_id, redacted(config.model_dump(mode="json"))
         self._run: Any = None
         self._logged_step = 0
         if os.environ.get("WANDB_MODE") == "":  # as a Compose file leaves it; wandb would refuse it
@@ -51,7 +53,7 @@ class WandbTracker:
         if self._users_run is not None and mode != "disabled":
             with self._giving_up_on_failure():
                 self._run = self._users_run
-                self._run.config.update(config.model_dump(mode="json"), allow_val_change=True)
+                self._run.config.update(self._settings, allow_val_change=True)
                 self._run.define_metric("*", step_metric="step")
             return
         if mode == "online":
@@ -105,7 +107,8 @@ class WandbTracker:
         project = chosen.project or os.environ.get("WANDB_PROJECT") or _DEFAULT_PROJECT
         # Named only now, so that the other processes and disabled runs never import wandb.
         self._accelerator.log_with, self._accelerator.trackers = ["wandb"], []
-        self._accelerator.init_trackers(project, self._config.model_dump(mode="json"), {"wandb": arguments})
+        with replaced(sys, "argv", redacted(sys.argv)):  # W&B records the command line
+            self._accelerator.init_trackers(project, self._settings, {"wandb": arguments})
         self._run = self._accelerator.get_tracker("wandb", unwrap=True)
         # W&B drops a row whose own step goes back, so the charts use a step that is logged as a value.
         self._run.define_metric("*", step_metric="step")
@@ -127,7 +130,9 @@ class WandbTracker:
     def log_media(self, validation: Validation, samples: Callable[[], list[Example]]) -> None:
         if self._run is not None:
             with self._doing_without("the confusion matrix and the predictions"):
-                self._run.log({"step": validation.step, **media(validation, samples())})
+                examples = samples() if self._config.log.wandb.images else None
+                if logged := media(validation, examples):
+                    self._run.log({"step": validation.step, **logged})
 
     def log_model(self, store: Store, summary: Mapping[str, Any]) -> None:
         if self._run is None:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
+from trainer.redaction import redacted
+
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -15,7 +17,13 @@ class _Stderr(logging.Handler):
             print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
+def _redact(record: logging.LogRecord) -> bool:
+    record.msg = redacted(record.msg)
+    return True
+
+
 log = logging.getLogger("trainer")
+log.addFilter(_redact)
 log.addHandler(_Stderr())
 log.setLevel(logging.INFO)
 log.propagate = False

@@ -43,6 +43,8 @@ class Stream(IntEnum):
     WITHIN_SHARD = 21
     REPLACEMENT = 22
     HUE = 23
+    CALLBACK = 24
+    PROBE = 25
 
 
 def _mix(bits: Bits) -> Bits:

@@ -199,14 +199,16 @@ class Depth(NamedTuple):
     has_own_units: bool
     has_bands: bool
     pillow_misreads: bool
+    has_alpha: bool
 
 
 def depth_of(file: Encoded, name: str | None = None) -> Depth:
     """By the header alone."""
     with _opened(file, name, Decoding(full_depth=True)) as image:
         if isinstance(image, raster.Header):
-            return Depth(image.is_deep, image.white is None, image.shape[2] not in (1, 3), image.pillow_misreads)
-        return Depth(_is_deep(image), False, False, False)
+            has_bands = image.shape[2] not in (1, 3)
+            return Depth(image.is_deep, image.white is None, has_bands, image.pillow_misreads, image.has_alpha)
+        return Depth(_is_deep(image), False, False, False, image.has_transparency_data)
 
 
 def examine(file: Encoded, name: str | None = None, how: Decoding = PLAIN) -> Traits:

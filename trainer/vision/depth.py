@@ -1,11 +1,11 @@
-"""Whether a set's files are read at 8 bits, or at their full depth."""
+"""How a set's files are decoded: at 8 bits or at their full depth, and on which background."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from trainer.config import Config
 from trainer.errors import UserError
-from trainer.utils import log
+from trainer.vision.background import choose_background
 from trainer.vision.decode import Decoding
 from trainer.vision.encoded import EncodedSource
 from trainer.vision.source import Source
@@ -15,25 +15,40 @@ def choose_decoding(train: Source, config: Config, recorded: Mapping[str, Any] |
     """`recorded` is the preprocessing of the weights that the run goes on from."""
     assert isinstance(train, EncodedSource)
     data = config.data
-    decoding = Decoding("drop" if data.alpha == "auto" else data.alpha, False, data.fill, data.compat, not data.compat)
+    alpha = "drop" if data.alpha == "auto" else data.alpha
+    decoding = Decoding(alpha, _at_full_depth(train, config, recorded), data.fill, data.compat, not data.compat)
+    if data.alpha == "auto" and not data.is_lenient:
+        return decoding._replace(alpha=choose_background(train, decoding, recorded))
+    return decoding
+
+
+def _at_full_depth(train: EncodedSource, config: Config, recorded: Mapping[str, Any] | None) -> bool:
+    data = config.data
     if data.compat or data.dtype == "uint8":
-        return decoding
+        return False
     if recorded and recorded.get("full_depth"):
-        return decoding._replace(full_depth=True)
-    deep = sum(depth.is_deep for depth in train.depths)
-    if not deep or (data.dtype == "auto" and 2 * deep <= len(train.depths)):
-        return decoding
-    needing_bytes = _keys_for_8_bits(config)
-    if data.dtype == "auto" and not any(depth.has_own_units for depth in train.depths):
+        return True
+    if not (deep := sum(depth.is_deep for depth in train.depths)):
+        return False
+    needing_bytes, obstacle = _keys_for_8_bits(config), None
+    has_own_units = any(depth.has_own_units for depth in train.depths)
+    if data.dtype == "auto" and 2 * deep <= len(train.depths):
+        if has_own_units:  # they are unreadable among the others
+            return False
+        obstacle = "most others have 8", "set data.dtype=float32"
+    elif data.dtype == "auto" and not has_own_units:
         if recorded and recorded.get("dtype", "uint8") == "uint8":
-            _warn_of_8_bits("the weights were trained on 8", "set data.dtype=float32 in a new run")
-            return decoding
-        if needing_bytes:
-            _warn_of_8_bits(f"{needing_bytes[0]} needs that", f"set {needing_bytes[0]}={_off(needing_bytes[0])}")
-            return decoding
+            obstacle = "the weights were trained on 8", "set data.dtype=float32"
+        elif needing_bytes:
+            key = needing_bytes[0]
+            obstacle = f"{key} needs 8", f"set {key}={'1' if key == 'data.scale' else 'null'}"
+    if obstacle and not data.is_lenient:
+        raise refusal_to_cut("Some images", *obstacle)
+    if obstacle:
+        return False
     if shrinking := [key for key in needing_bytes if key in ("data.shrink_to", "data.jpeg_quality")]:
         raise UserError(f"{shrinking[0]} is for 8-bit images, and these have more. Remove it.")
-    return decoding._replace(full_depth=True)
+    return True
 
 
 def _keys_for_8_bits(config: Config) -> list[str]:
@@ -43,12 +58,9 @@ def _keys_for_8_bits(config: Config) -> list[str]:
     return [key for key, value in used.items() if value not in (None, 0, "none")]
 
 
-def _off(key: str) -> str:
-    return "1" if key == "data.scale" else "null"
-
-
-def _warn_of_8_bits(reason: str, fix: str) -> None:
-    log.warning(
-        f"The images have up to 16 bits, and are cut to 8 because {reason}. To keep their depth, {fix}. "
-        "data.dtype=uint8 accepts it."
+def refusal_to_cut(images: str, reason: str, fix: str) -> UserError:
+    """Images of 12 bits in files of 16 would keep only 16 grey levels."""
+    return UserError(
+        f"{images} have up to 16 bits, and {reason}. To keep their depth, {fix}. "
+        "To cut them to 8, set data.dtype=uint8."
     )

@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -31,7 +32,6 @@ from trainer.vision.decode import (
     decode_part,
     decoded_shape,
     depth_of,
-    examine,
     part_of,
     plain_jpeg,
     stored_as,
@@ -129,6 +129,8 @@ class EncodedSource(Source):
         self.label_with(labels)
         self.channels: np.ndarray | None = None  # by row, once the images have been screened
         self.screened_digests: np.ndarray | None = None  # likewise
+        self.screened_pixels: np.ndarray | None = None  # likewise, the digests of the decoded images
+        self.found_transparent = False  # by screening
         self.shrinking = Shrinking()
         self.pack: Pack | None = None
 
@@ -151,9 +153,15 @@ class EncodedSource(Source):
         # The cells of a column lie in one mapped file already.
         copies = isinstance(self.blobs, Files) or self.shrinking.quality
         encoded_bytes = self.shrinking.encoded_bytes(self.blobs.sizes) if copies else 0
-        self.pack = open_pack(
-            self.blobs.origin, self.blobs.stamps, encoded_bytes, self.shrinking, config, " tifffile" * is_other
-        )
+        # Opaque images are the same on any background, and so share the pack that earlier releases made of them.
+        is_shared = config.alpha == "auto" and self.decoding.alpha != "drop" and not self.has_transparency
+        variant = "drop" if is_shared else self.decoding.alpha, " tifffile" * is_other
+        pack = open_pack(self.blobs.origin, self.blobs.stamps, encoded_bytes, self.shrinking, config, *variant)
+        self.pack = replace(pack, takes_transparent=not is_shared)
+
+    @property
+    def has_transparency(self) -> bool:
+        return self.found_transparent or any(depth.has_alpha for depth in self.depths)
 
     @property
     def is_packed(self) -> bool:
@@ -199,13 +207,15 @@ class EncodedSource(Source):
         content = content_of(*self.encoded(index))
         return (content, jpeg) if (jpeg := plain_jpeg(content, self.name(index), self.decoding)) else None
 
-    def examine(self, index: int) -> Traits:
-        """Raises what `image` would. Where the pack can keep the work, the image is decoded in earnest."""
+    def examine(self, index: int) -> tuple[Traits, int]:
+        """Decodes the image from its file, and also returns the digest of its pixels. The pack may keep the work."""
         pack = self.pack
         keeps = pack and (pack.takes_decoded or (self.shrinking.quality and pack.has_room))
         if pack and keeps and pack.file.get(int(self.rows[index])) is None:
-            return self._read(index).traits
-        return examine(*self.encoded(index), self.decoding)
+            read = self._read(index)
+        else:
+            read = self.shrinking.read(*self.encoded(index), self.decoding)
+        return read.traits, digest_of(read.pixels.tobytes())
 
     def _read(self, index: int) -> Read:
         file, name = self.encoded(index)
@@ -233,9 +243,8 @@ class EncodedSource(Source):
         except (OSError, ValueError):  # the decoder will say why
             return 0
 
-    @property
-    def has_cheap_digests(self) -> bool:
-        return self.screened_digests is not None
+    def pixel_digests(self) -> np.ndarray | None:
+        return None if self.screened_pixels is None else self.screened_pixels[self.rows]
 
     def stored_as(self, index: int) -> str:
         return stored_as(*self.encoded(index), self.decoding)

@@ -8,12 +8,19 @@ from pydantic import BaseModel
 
 from trainer.config.schema import DataConfig
 from trainer.errors import UserError
+from trainer.storage.cache import short_hash
 from trainer.utils import log
-from trainer.vision.partition import drawn_fold, drawn_holdout
-from trainer.vision.source import Source, Subset, evenly_spaced
+from trainer.vision.label_checks import check_validation_classes
+from trainer.vision.partition import Units, drawn_fold, drawn_holdout
+from trainer.vision.source import Source, digest_of, evenly_spaced
 
 _MOST_TRAINED = 1024
-_FEW_TO_VALIDATE = 50
+FEW_TO_VALIDATE = 50
+UNKNOWN_HOLDOUT = (
+    "The model's run recorded only a checksum of its hold-out, and this data is not the same. "
+    "Any of these images that it was trained on raise the score."
+)
+_UNSEEN = "Set data.val to images that it has not seen, or data.holdout=0 and no folds to train without a score."
 
 
 class SplitRecord(BaseModel):
@@ -28,109 +35,130 @@ class SplitRecord(BaseModel):
     fingerprint: str = ""
     shards: dict[str, Any] = {}  # of a stream: the index of each split's shards, by a digest of their versions
     fold: str = ""  # such as "2 of 5", if the hold-out is one
+    # From version 4, which keeps copies on one side: a bit for each image, set if it is held out, and what of.
+    rows: str = ""
+    drawn_from: str = ""
+    overlap: dict[str, int] = {}  # how many images of another split train too, by the two splits' fingerprints
 
     @classmethod
-    def of(cls, train: Source, held_out: Source | None, share: float, fold: str = "") -> Self:
+    def of(cls, train: Source) -> Self:
         train = train.sample()
-        record = cls(trained=_encoded(train.digests(evenly_spaced(len(train), _MOST_TRAINED))), classes=train.classes)
-        if held_out is not None:
-            record.held_out, record.fingerprint = _encoded(_all_digests(held_out)), held_out.fingerprint
-            record.share, record.samples = share, len(train) + len(held_out)
-            if fold:
-                record.share, record.fold = len(held_out) / record.samples, fold
-        return record
+        return cls(trained=_encoded(train.digests(evenly_spaced(len(train), _MOST_TRAINED))), classes=train.classes)
 
-    def split_again(self, source: Source) -> tuple[Source, Source] | None:
-        """The training images and the hold-out, if the source has any that the run has seen. None otherwise.
+    def held_in(self, source: Source) -> np.ndarray | None:
+        """Marks the images of the run's hold-out, if the source has any that the run has seen. None otherwise.
 
         Images that were added count as training images. A class that was added gets a hold-out of its own.
         """
         if not self.share:
             return None
-        if not self.fold and self.samples == len(source) and (held := drawn_holdout(source, self.share)).any():
-            parts = _split(source, held)
-            if parts[1].fingerprint == self.fingerprint:
-                return parts
+        as_given = Units.as_given(source)
+        if not self.fold and self.samples == len(source):
+            held = drawn_holdout(source, self.share, as_given)
+            if held.any() and source.divided(held)[1].fingerprint == self.fingerprint:
+                return held
         digests = _all_digests(source) if self.held_out else np.zeros(0, np.uint64)
         if not np.isin(digests, _decoded(self.trained)).any():
             return None
         known = _decoded(self.held_out)
         if source.kind == "multiclass" and (is_new := ~np.isin(source.classes, self.classes)[source.labels]).any():
             is_new &= ~np.isin(digests, _decoded(self.trained))
-            known = np.concatenate([known, digests[drawn_holdout(source, self.share) & is_new]])
+            known = np.concatenate([known, digests[drawn_holdout(source, self.share, as_given) & is_new]])
         if not (held := np.isin(digests, known)).any():
             raise UserError(
                 "The data has images that the model was trained on, and none that its run held out. "
                 "Set data.val to images that it has not seen."
             )
-        return _split(source, held)
+        return held
+
+    def was_trained_on_any(self, digests: np.ndarray) -> bool:
+        return bool(np.isin(_decoded(self.trained), digests).any())
 
     def warn_of_training_images(self, source: Source) -> None:
-        if self.trained and np.isin(_decoded(self.trained), _all_digests(source.sample())).any():
+        if self.trained and self.was_trained_on_any(_all_digests(source.sample())):
             log.warning("The model was trained on some of these images, so their score is higher than new ones get.")
 
 
-def hold_out(source: Source, share: float, earlier: SplitRecord | None) -> tuple[Source, Source]:
-    """`earlier` is of the run that is resumed, or whose weights this one starts from."""
-    if earlier and (parts := earlier.split_again(source)):
-        if parts[1].fingerprint != earlier.fingerprint or share != earlier.share:
-            log.info(f"The hold-out is the {len(parts[1]):,} images that these weights were not trained on.")
-        return parts
-    if not (held := drawn_holdout(source, share)).any():
-        raise UserError("No class has an image to spare for validation. Give data.val, or set data.holdout=0.")
-    parts = _split(source, held)
-    if earlier and earlier.trained:
-        earlier.warn_of_training_images(parts[1])
-    elif earlier and earlier.classes == source.classes:
-        log.warning(UNKNOWN_HOLDOUT)
-    return parts
+def hold_out(
+    source: Source, config: DataConfig, fold: str | None, earlier: SplitRecord | None
+) -> tuple[Source, Source, SplitRecord]:
+    """Returns the training images, the hold-out or fold, and their record.
 
-
-def hold_out_fold(source: Source, config: DataConfig, fold: str, earlier: SplitRecord | None) -> tuple[Source, Source]:
-    if not (held := drawn_fold(source, config, fold)).any():
-        raise UserError(f"Fold {fold} has no image. Lower data.folds.")
-    parts = _split(source, held)
-    if earlier and earlier.fingerprint != parts[1].fingerprint:
-        # The data has changed, or another scikit-learn draws other folds.
-        if earlier.fold == fold_title(config, fold) and (again := earlier.split_again(source)):
-            return again
-        earlier.warn_of_training_images(parts[1])
-    return parts
-
-
-def fold_title(config: DataConfig, fold: str) -> str:
-    return f"{fold} of {config.folds}" + (f" by {config.group}" if config.group else "")
-
-
-UNKNOWN_HOLDOUT = (
-    "The model's run recorded only a checksum of its hold-out, and this data is not the same. "
-    "Any of these images that it was trained on raise the score."
-)
-
-
-def check_unseen(train: Source, other: Source, title: str, is_held_out: bool) -> None:
-    """Warns of what would make the score of validation or the test split mislead."""
-    if train.is_streamed or other.is_streamed or (is_held_out and train.is_lazy):
-        twice = np.zeros(0, np.int64)
-    elif train.has_cheap_digests and other.has_cheap_digests:
-        twice = np.flatnonzero(np.isin(_all_digests(other), _all_digests(train)))
+    `earlier` is of the run that is resumed, or whose weights this one starts from.
+    """
+    title = "" if fold is None else f"{fold} of {config.folds}" + (f" by {config.group}" if config.group else "")
+    if earlier and earlier.rows and earlier.drawn_from == _drawn_from(source, config, title):
+        held = np.unpackbits(np.frombuffer(base64.b64decode(earlier.rows), np.uint8), count=len(source)).astype(bool)
+        (train, val), held_out = source.divided(held), earlier.held_out
     else:
-        names = {train.name(index) for index in evenly_spaced(len(train), 100 * _MOST_TRAINED).tolist()}
-        twice = np.flatnonzero([other.name(index) in names for index in evenly_spaced(len(other), len(other))])
-    if len(twice):
-        log.warning(
-            f"{len(twice):,} of the {len(other):,} {title} images are training images too, such as "
-            f"{other.name(twice[0])}, which raises the score. `trainer data check` lists them."
+        listed = source.listed(config)
+        held = _held(listed, config, fold, title, earlier)
+        held_out = _encoded(listed.digests(np.flatnonzero(held)))
+        if fold is None and listed.kind == "multiclass":  # folds are exempt, because together they score every image
+            trained, validated = (len(np.unique(listed.labels[marks])) for marks in (~held, held))
+            check_validation_classes(trained, validated, config, is_held_out=True)
+        if (distinct := len(_decoded(held_out))) < min(FEW_TO_VALIDATE, held.sum()):
+            log.warning(
+                f"The {held.sum():,} validation images are copies of only {distinct}, none of which trains. "
+                "For a score to go by, give more images that differ."
+            )
+        train, val = source.divided(held := listed.in_source(held))
+        if earlier and earlier.share and earlier.held_out != held_out and not title:
+            log.info(f"The hold-out is {len(val):,} images that these weights were not trained on.")
+    record = SplitRecord.of(train)
+    record.held_out, record.fingerprint, record.samples, record.fold = held_out, val.fingerprint, len(source), title
+    record.share = len(val) / len(source) if title else config.holdout
+    if not config.is_lenient:
+        record.rows, record.drawn_from = (
+            base64.b64encode(np.packbits(held).tobytes()).decode(),
+            _drawn_from(source, config, title),
         )
-    if len(other) < _FEW_TO_VALIDATE:
-        log.warning(
-            f"There are only {len(other)} {title} images, so each is {1 / len(other):.0%} of the score. "
-            "For a score to go by, raise data.holdout or give more images."
-        )
+    return train, val, record
 
 
-def _split(source: Source, held: np.ndarray) -> tuple[Source, Source]:
-    return Subset(source, np.flatnonzero(~held)), Subset(source.unshrunk(), np.flatnonzero(held))
+def _drawn_from(source: Source, config: DataConfig, title: str) -> str:
+    columns = [
+        (name, digest_of("\0".join(values.tolist()).encode(errors="replace")))
+        for name, values in source.columns.items()
+    ]
+    return short_hash(f"{source.fingerprint} {title} {config.group} {sorted(columns)}")
+
+
+def _held(source: Source, config: DataConfig, fold: str | None, title: str, earlier: SplitRecord | None) -> np.ndarray:
+    is_given = isinstance(config.folds, str)  # by a column, which is followed as a given split is
+    units = Units.as_given(source) if is_given else Units.of(source, config)
+    if fold is not None:
+        if not (drawn := drawn_fold(source, config, fold, units)).any():
+            raise UserError(f"Fold {fold} has no image. Lower data.folds.")
+        if not earlier or (
+            (config.is_lenient or earlier.rows) and earlier.fingerprint == source.divided(drawn)[1].fingerprint
+        ):
+            return drawn
+    # For a fold, the data has changed, or another scikit-learn draws other folds.
+    if earlier and (fold is None or earlier.fold == title) and (held := earlier.held_in(source)) is not None:
+        return held if config.is_lenient or is_given else _without_leaks(source, held, units, earlier)
+    if fold is None and not (drawn := drawn_holdout(source, config.holdout, units)).any():
+        raise UserError(
+            "No class has an image to spare for validation, as copies and groups stay on one side. "
+            "Give data.val, or set data.holdout=0."
+        )
+    if earlier and not config.is_lenient:
+        if earlier.was_trained_on_any(source.digests(np.flatnonzero(drawn))):
+            raise UserError(f"The model was trained on some of the images that would validate it. {_UNSEEN}")
+        if not earlier.trained and earlier.classes == source.classes:
+            raise UserError(f"{UNKNOWN_HOLDOUT} {_UNSEEN}")
+    return drawn
+
+
+def _without_leaks(source: Source, held: np.ndarray, units: Units, earlier: SplitRecord) -> np.ndarray:
+    """An earlier hold-out may have parted a group, or copies of an image."""
+    # Copies share a digest. So where a hold-out of version 3 was found by digests, they all look held out.
+    if not earlier.rows and source.divided(held)[1].fingerprint != earlier.fingerprint:
+        _, places, counts = np.unique(source.digests(np.flatnonzero(held)), return_inverse=True, return_counts=True)
+        held[held] = counts[places] == 1
+    if not (held := units.wholly(held)).any():
+        raise UserError(f"Each image that the model's run held out has a copy or a group that it trained on. {_UNSEEN}")
+    return held
 
 
 def _all_digests(source: Source) -> np.ndarray:

@@ -25,7 +25,7 @@ def as_kind(source: Source, kind: str, where: str, known: Sequence[str] = ()) ->
             f"{where} has the labels of a {source.kind} task, and this one is {kind}. Label every split alike, "
             "or set task.kind."
         )
-    source.label_with(labels._replace(likely_group=source.likely_group))
+    source.label_with(labels._replace(column=source.label_column))
 
 
 def _number(text: str, where: str) -> float:

@@ -76,6 +76,12 @@ def _from_rows(values: np.ndarray, where: str, names: Sequence[str] | None, kind
         return Labels(values.astype(np.uint8), own, declared=True)
     if kind == "regression" or (kind == "auto" and (np.nan_to_num(values, posinf=0, neginf=0) % 1).any()):
         return _measured(values, where, own if names else [f"target_{name}" for name in own])
+    if np.isin(values, (-1, 0, 1)).all() and not is_binary:
+        row = np.flatnonzero((values == -1).any(1))[0]
+        raise UserError(
+            f"The labels of {where} are 1, 0 and -1, as for image {row}, counted from 0. If -1 means unsure, replace "
+            "it with 0 or 1, or remove those images. If these are values, set task.kind=regression."
+        )
     row = np.flatnonzero(values.sum(1) != 1 if is_binary else ~np.isin(values, (0, 1)).all(1))[0]
     raise UserError(
         f"{where} has {values.shape[1]} labels for each image, and image {row}, counted from 0, has "

@@ -19,10 +19,11 @@ from trainer.distributed.world import World
 from trainer.errors import UserError
 from trainer.storage.eviction import make_room
 from trainer.vision.formats.reading import Reading
-from trainer.vision.holdout import SplitRecord, check_unseen, fold_title
+from trainer.vision.holdout import SplitRecord
 from trainer.vision.models import registry
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
+from trainer.vision.overlap import count_overlap
 from trainer.vision.source import Source
 from trainer.vision.splits import Splits, open_splits
 from trainer.vision.stream.listing import shards_to_stream
@@ -69,26 +70,20 @@ def _fold_names(config: Config) -> list[str]:
 
 
 def _agreed(config: Config, inherited: Inherited) -> tuple[Config, Inherited]:
-    """One process decides on streaming, as the nodes' disks may differ, and reads what an index needs for all."""
+    """One process decides on streaming, as the nodes' disks may differ, and reads what an index or a hold-out needs."""
     if not shards_to_stream(str(config.data.source), Reading.of(config), config.run.retry_seconds):
         return config if config.data.stream is True else updated(config, {"data.stream": False}), inherited
     record = _open(config := updated(config, {"data.stream": True}), inherited).record
-    assert record
-    return config, replace(inherited, split=(inherited.split or {}) | {"shards": record.shards})
+    return config, replace(inherited, split=record.model_dump())
 
 
 def _open(config: Config, inherited: Inherited) -> Splits:
     splits = open_splits(config, packing="wanted", inherited=inherited)
-    fold = fold_title(config.data, splits.fold) if splits.fold else ""
-    held_out = splits.sources["val"] if splits.is_held_out and not splits.train.is_streamed else None
-    splits.record = SplitRecord.of(splits.train, held_out, config.data.holdout, fold)
+    splits.overlap = count_overlap(splits, config.data, SplitRecord(**inherited.split) if inherited.split else None)
     streams = [source for source in splits.sources.values() if isinstance(source, StreamedSource)]
     splits.record.shards = {key: index for source in streams for key, index in source.recorded.items()}
     if not streams:
         make_room(config.data)
-    for split, title in (("val", "validation"), ("test", "test")):
-        if (source := splits.sources.get(split)) is not None:  # type: ignore[call-overload]
-            check_unseen(splits.train, source, title, splits.is_held_out and split == "val")
     return splits
 
 

@@ -82,7 +82,7 @@ def prepare_images(
         eval_crop=augment.eval_crop,
         interpolation=interpolation,
         dtype=train.dtype.name,
-        alpha="drop" if settings.alpha == "auto" else settings.alpha,
+        alpha=train.decoding.alpha if train.decoding else "drop" if settings.alpha == "auto" else settings.alpha,
         channel_order=settings.channel_order,
         scale=settings.scale,
         fit=augment.fit,
@@ -93,7 +93,7 @@ def prepare_images(
     normalise = preprocessing.normaliser(device)
     policy = Policy(augment, config.seed) if augment.policy not in (None, "none") else None
     if own := OwnTransform(augment.transform, config.seed) if augment.transform else None:
-        own.check(_first_image(sample))
+        own.check(_first_image(sample), config)
     readers["train"] = Reader(
         train, replace(geometry, crop_scale=augment.crop_scale), config.seed, augment, policy, own
     )
@@ -142,7 +142,8 @@ def prepare_images(
         },
         left_out=splits.left_out(),
         description=f"{channels}x{size[0]}x{size[1]} images, {place}, augmentation {describe_augment(augment)}",
-        split=splits.record.model_dump() if splits.record else None,
+        split=splits.record.model_dump(),
+        overlap=splits.overlap,
         resolved={f"data.{key}": value for key, value in chosen.items()} | {"augment": augment.model_dump()},
         preprocessing=preprocessing.model_dump(),
         notes=tuple(f"pack of {k}: {v.pack.describe(v.rows)}" for k, v in splits.packed.items() if v.pack),
@@ -176,10 +177,13 @@ def _statistics(
     mean = _per_channel("data.mean", found[0] if settings.mean == "auto" else settings.mean, channels, most)
     std = _per_channel("data.std", found[1] if settings.std == "auto" else settings.std, channels, most)
     if not is_uint8 and (np.abs(np.subtract(found[0], mean)) > _FARTHEST_MEAN * np.array(std)).any():
-        log.warning(
+        message = (
             f"Float data is not scaled to 0..1, and its mean is {some_of(found[0])}, far from data.mean "
             f"({some_of(mean)}). Give data.mean and data.std in the data's own units, or set them to auto."
         )
+        if not (settings.is_lenient or (set(mean), set(std)) == ({0}, {1})):  # those two ask for the values as they are
+            raise UserError(message)
+        log.warning(message)
     return mean, std
 
 

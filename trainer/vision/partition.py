@@ -1,16 +1,20 @@
-"""Which images validate: a hold-out or a fold, stratified, and with each group on one side.
+"""Which images validate: a hold-out or a fold, stratified, and with each group and all copies on one side.
 
 No choice depends on the run's seed, so that seeds are compared on one split.
 """
 
 import warnings
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from trainer.config.schema import DataConfig
 from trainer.errors import UserError
-from trainer.utils import some_of
+from trainer.utils import log, some_of
 from trainer.utils.seeding import Stream, derive, permutation
+from trainer.vision.copies import identities
+from trainer.vision.groups import LEAST_GROUPS, found_groups
 from trainer.vision.labels import sorted_classes
 from trainer.vision.source import Source
 
@@ -31,28 +35,85 @@ def strata(source: Source) -> np.ndarray:
     return np.argsort(np.argsort(source.labels[:, 0], kind="stable")) * bins // len(source)
 
 
-def drawn_holdout(source: Source, share: float) -> np.ndarray:
+@dataclass(frozen=True)
+class Units:
+    """The images that must stay on one side: a group's, or copies of one image."""
+
+    first: np.ndarray  # for each image, the first one of its unit
+    groups: np.ndarray | None = None  # its unit's number, if the source has groups
+
+    @classmethod
+    def as_given(cls, source: Source) -> Self:
+        """Knows only `data.group`, as runs of version 3 and earlier do."""
+        if "group" not in source.columns:
+            return cls(np.arange(len(source)))
+        return cls(_firsts(groups := np.unique(source.columns["group"], return_inverse=True)[1]), groups)
+
+    @classmethod
+    def of(cls, source: Source, config: DataConfig) -> Self:
+        given = cls.as_given(source)
+        if config.is_lenient:
+            return given
+        copies, found = _firsts(identities([source])[0]), found_groups(source)
+        if given.groups is None and not found:
+            return cls(copies)
+        first = _joined([copies, given.first, *map(_firsts, found.values())])
+        if found:
+            count, names = len(np.unique(first)), " and ".join(found)
+            fix = "Set data.group to the column that must stay on one side, or to none."
+            if count < LEAST_GROUPS:
+                raise UserError(f"Images that share a {names} form only {count} groups, too few to split. {fix}")
+            log.info(f"Images that share a {names} stay on one side, in {count:,} groups. data.group=none parts them.")
+        # Where one column alone makes the groups, they are numbered as `data.group` has always numbered them.
+        columns = (one for one in (given.groups, *found.values()) if one is not None and (_firsts(one) == first).all())
+        return cls(first, np.unique(next(columns, first), return_inverse=True)[1])
+
+    @property
+    def leaders(self) -> np.ndarray:
+        return np.flatnonzero(self.first == np.arange(len(self.first)))
+
+    def spread(self, of_leaders: np.ndarray) -> np.ndarray:
+        """Gives each image the value of its unit's first one."""
+        return of_leaders[np.searchsorted(self.leaders, self.first)]
+
+    def wholly(self, chosen: np.ndarray) -> np.ndarray:
+        """Keeps the chosen images whose whole unit is chosen."""
+        return ~np.isin(self.first, self.first[~chosen])
+
+
+def _firsts(keys: np.ndarray) -> np.ndarray:
+    _, first, places = np.unique(keys, return_index=True, return_inverse=True)
+    return first[places]
+
+
+def _joined(firsts: list[np.ndarray]) -> np.ndarray:
+    from scipy.sparse import coo_matrix, csgraph
+
+    count = len(firsts[0])
+    starts, ends = np.tile(np.arange(count), len(firsts)), np.concatenate(firsts)
+    links = coo_matrix((np.ones(len(ends), bool), (starts, ends)), shape=(count, count))
+    return _firsts(csgraph.connected_components(links, directed=False)[1])
+
+
+def drawn_holdout(source: Source, share: float, units: Units) -> np.ndarray:
     """True for the same share of each stratum."""
-    if "group" in source.columns:
-        parts = min(len(np.unique(source.columns["group"])), max(_PARTS_OF_GROUPS, round(1 / share)))
+    if units.groups is not None:
+        parts = min(len(units.leaders), max(_PARTS_OF_GROUPS, round(1 / share)))
         if parts < 2:
             raise UserError("All images are of one group, which leaves none to validate on. Check data.group.")
-        return _drawn_folds(source, parts) < min(max(1, round(share * parts)), parts - 1)
-    shuffled, own = permutation(derive(0, Stream.HOLDOUT), len(source)), strata(source)
+        return _drawn_folds(source, parts, units) < min(max(1, round(share * parts)), parts - 1)
+    own = strata(source)[units.leaders]
+    shuffled, held = permutation(derive(0, Stream.HOLDOUT), len(own)), np.zeros(len(own), dtype=bool)
     by_class = shuffled[np.argsort(own[shuffled], kind="stable")]
-    held = np.zeros(len(source), dtype=bool)
     for members in np.split(by_class, np.cumsum(np.bincount(own))[:-1]):
         if len(members) > 1:
             held[members[: min(max(1, round(share * len(members))), len(members) - 1)]] = True
-    return held
+    return units.spread(held)
 
 
 def fold_names(source: Source, config: DataConfig) -> list[str]:
     if isinstance(config.folds, int):
-        if (most := len(np.unique(source.columns["group"])) if config.group else len(source)) < config.folds:
-            raise UserError(
-                f"data.folds is {config.folds}, for {most} {'groups' if config.group else 'images'}. Lower it."
-            )
+        _check_enough(Units.as_given(source), config.folds)
         return [str(number) for number in range(config.folds)]
     names = sorted_classes(set(_named_folds(source).tolist()) - {_ALWAYS_TRAINS})
     if len(set(_named_folds(source).tolist())) < 2:
@@ -62,16 +123,22 @@ def fold_names(source: Source, config: DataConfig) -> list[str]:
     return names
 
 
-def drawn_fold(source: Source, config: DataConfig, fold: str) -> np.ndarray:
+def _check_enough(units: Units, folds: int) -> None:
+    if (most := len(units.leaders)) < folds:
+        raise UserError(
+            f"data.folds is {folds}, for {most} {'images' if units.groups is None else 'groups'}. Lower it."
+        )
+
+
+def drawn_fold(source: Source, config: DataConfig, fold: str, units: Units) -> np.ndarray:
     if fold not in (names := fold_names(source, config)):
         raise UserError(
             f"data.fold is {fold}, and the column {config.folds} has {some_of(names, 12)}. Name one of them."
         )
-    return (
-        _drawn_folds(source, config.folds) == int(fold)
-        if isinstance(config.folds, int)
-        else _named_folds(source) == fold
-    )
+    if not isinstance(config.folds, int):
+        return _named_folds(source) == fold
+    _check_enough(units, config.folds)
+    return _drawn_folds(source, config.folds, units) == int(fold)
 
 
 def _named_folds(source: Source) -> np.ndarray:
@@ -79,11 +146,11 @@ def _named_folds(source: Source) -> np.ndarray:
     return np.array([name.removesuffix(".0") for name in names.tolist()])[places]  # as pandas may write them
 
 
-def _drawn_folds(source: Source, count: int) -> np.ndarray:
+def _drawn_folds(source: Source, count: int, units: Units) -> np.ndarray:
     from sklearn import model_selection as splitters
 
-    own, folds = strata(source), np.zeros(len(source), np.int64)
-    groups = np.unique(source.columns["group"], return_inverse=True)[1] if "group" in source.columns else None
+    own = strata(source)[units.leaders if (groups := units.groups) is None else slice(None)]
+    folds = np.zeros(len(own), np.int64)
     can_stratify = np.bincount(own).max() >= count
     if groups is None:
         splitter = (splitters.StratifiedKFold if can_stratify else splitters.KFold)(count, shuffle=True, random_state=0)
@@ -95,11 +162,11 @@ def _drawn_folds(source: Source, count: int) -> np.ndarray:
         warnings.simplefilter("ignore")  # of a class with fewer images than folds
         for fold, (_, members) in enumerate(splitter.split(own, own, groups)):
             folds[members] = fold
-    return folds
+    return units.spread(folds) if groups is None else folds
 
 
 def check_columns(source: Source, config: DataConfig) -> None:
-    for key, name in (("group", config.group), ("folds", config.folds)):
+    for key, name in (("group", config.group_column), ("folds", config.folds)):
         if isinstance(name, str) and key not in source.columns:
             raise UserError(f"data.{key} is {name}, and {config.source} has no such column. Name one of its table.")
         if key in source.columns and len(gaps := np.flatnonzero(np.isin(source.columns[key], ("", "None", "nan")))):

@@ -14,15 +14,15 @@ import PIL
 from trainer.config.schema import DataConfig
 from trainer.data.loader import in_chunks
 from trainer.errors import UserError
-from trainer.storage.cache import CacheError, cache_folder, hold_if_possible, locked_cache, short_hash
+from trainer.storage.cache import CacheError, entry_folder, hold_if_possible, locked_cache, short_hash
 from trainer.utils import atomic_write, log
-from trainer.vision.decode import UnreadableError, examine
+from trainer.vision.decode import UnreadableError
+from trainer.vision.depth import refusal_to_cut
 from trainer.vision.encoded import EncodedSource
-from trainer.vision.source import evenly_spaced
 
 _READABLE, _DEEP, _TRANSPARENT = 1, 2, 4
-_VERDICT = np.dtype([("stamp", "<i8"), ("traits", "u1"), ("channels", "<u2"), ("digest", "<u8")])
-_MOST_NAMED, _TRIED = 10, 32
+_VERDICT = np.dtype([("stamp", "<i8"), ("traits", "u1"), ("channels", "<u2"), ("digest", "<u8"), ("pixels", "<u8")])
+_MOST_NAMED = 10
 _MOST_SCREENED, _MOST_SCREENED_BYTES = 50_000, 256 << 20
 
 
@@ -36,9 +36,13 @@ def most_left_out(images: int, config: DataConfig) -> int:
 
 
 def screening_mode(source: EncodedSource, config: DataConfig) -> bool | Literal["lazy"]:
+    return mode_for(len(source), int(source.blobs.sizes.sum()), config)
+
+
+def mode_for(images: int, size: int, config: DataConfig) -> bool | Literal["lazy"]:
     if config.screen != "auto":
         return config.screen
-    return "lazy" if len(source) > _MOST_SCREENED or source.blobs.sizes.sum() > _MOST_SCREENED_BYTES else True
+    return "lazy" if images > _MOST_SCREENED or size > _MOST_SCREENED_BYTES else True
 
 
 def screened(
@@ -47,20 +51,11 @@ def screened(
     if mode != "lazy":
         return screen(source, config, strict) if mode else (source, [])
     is_empty = source.blobs.sizes[source.rows] == 0  # or missing, which shows without a read
-    unreadable = _examine(source, np.flatnonzero(is_empty)[: most_left_out(len(source), config) + 1])[3]
+    unreadable = _examine(source, np.flatnonzero(is_empty)[: most_left_out(len(source), config) + 1])[1]
     _report(source, unreadable, config, most_left_out(len(source), config), strict)
     source = source.take(np.flatnonzero(~is_empty)) if unreadable else source
     source.is_lazy = True
-    tried = evenly_spaced(len(source), _TRIED)
-    if config.alpha == "auto" and (see_through := [n for n in tried if _is_transparent(source, n)]):
-        _warn_of_transparency("Some", source.name(see_through[0]))
     return source, unreadable
-
-
-def _is_transparent(source: EncodedSource, index: int) -> bool:
-    with suppress(UnreadableError):
-        return examine(*source.encoded(index), source.decoding).transparent
-    return False
 
 
 def screen(source: EncodedSource, config: DataConfig, strict: bool) -> tuple[EncodedSource, list[Unreadable]]:
@@ -69,13 +64,12 @@ def screen(source: EncodedSource, config: DataConfig, strict: bool) -> tuple[Enc
     verdicts, unreadable = _verdicts(source, config, limit)
     traits = verdicts["traits"]
     _report(source, unreadable, config, limit, strict)
-    if config.alpha == "auto" and len(see_through := np.flatnonzero(traits & _TRANSPARENT)):
-        _warn_of_transparency(f"{len(see_through):,}", source.name(see_through[0]))
+    source.found_transparent = bool((traits & _TRANSPARENT).any())
     _check_alike(source, verdicts, config)
     source.channels = np.zeros(len(source.blobs.sizes), np.uint16)
     source.channels[source.rows] = verdicts["channels"]
-    source.screened_digests = np.zeros(len(source.blobs.sizes), np.uint64)
-    source.screened_digests[source.rows] = verdicts["digest"]
+    source.screened_digests, source.screened_pixels = np.zeros((2, len(source.blobs.sizes)), np.uint64)
+    source.screened_digests[source.rows], source.screened_pixels[source.rows] = verdicts["digest"], verdicts["pixels"]
     return source.take(np.flatnonzero(traits)), unreadable
 
 
@@ -95,13 +89,6 @@ def _report(source: EncodedSource, unreadable: list[Unreadable], config: DataCon
         log.warning(f"{len(unreadable):,} of {len(source):,} images cannot be read, and are left out:{listed}{more}")
 
 
-def _warn_of_transparency(count: str, example: str) -> None:
-    log.warning(
-        f"{count} images, such as {example}, have transparent pixels, which show the colour stored under them. "
-        "Set data.alpha to white or black for a background, to keep for a channel, or to drop for this."
-    )
-
-
 def _check_alike(source: EncodedSource, verdicts: np.ndarray, config: DataConfig) -> None:
     counts, first = np.unique(verdicts["channels"], return_index=True)
     if len(found := dict(zip(counts[counts > 0].tolist(), first[counts > 0], strict=True))) > 1 and found.keys() - {
@@ -111,22 +98,16 @@ def _check_alike(source: EncodedSource, verdicts: np.ndarray, config: DataConfig
         examples = " and ".join(f"{source.name(index)} has {count}" for count, index in list(found.items())[-2:])
         raise UserError(f"The images differ in their channels: {examples}. Give all the same, or remove the others.")
     deep = np.flatnonzero(verdicts["traits"] & _DEEP)
-    if (
-        0 < len(deep) <= len(source) / 2
-        and config.dtype == "auto"
-        and not (source.decoding.full_depth or config.compat)
-    ):
-        log.warning(
-            f"{len(deep):,} images, such as {source.name(deep[0])}, have 16 bits, and are read at the 8 of the others. "
-            "Set data.dtype to float32 to keep them all, or to uint8 for this."
-        )
+    if len(deep) and config.dtype == "auto" and not (source.decoding.full_depth or config.is_lenient):
+        images = f"{len(deep):,} images, such as {source.name(deep[0])},"
+        raise refusal_to_cut(images, "most training images have 8", "store all at 16 bits, and set data.dtype=float32")
 
 
 def _verdicts(source: EncodedSource, config: DataConfig, limit: int) -> tuple[np.ndarray, list[Unreadable]]:
     """Only images that are new or changed are read. The unreadable ones are tried again at each start."""
     stamps = source.blobs.stamps[source.rows]
-    decoder = short_hash(f"{PIL.__version__} {source.decoding._replace(alpha='')}")
-    path = cache_folder(config) / "screened" / short_hash(source.blobs.origin) / f"v3-{decoder}.npy"
+    decoder = short_hash(f"{PIL.__version__} {source.decoding} {source.shrinking}")
+    path = entry_folder(config, "screened", source.blobs.origin) / f"v4-{decoder}.npy"
     hold_if_possible(path.parent)
     verdicts = _recall(path, stamps)
     if verdicts["traits"].all():
@@ -144,27 +125,24 @@ def _verdicts(source: EncodedSource, config: DataConfig, limit: int) -> tuple[np
 
 def _examine_the_rest(source: EncodedSource, verdicts: np.ndarray, limit: int) -> list[Unreadable]:
     unknown, unreadable = np.flatnonzero(verdicts["traits"] == 0), []
-    for indices, (traits, channels, digests, failures) in in_chunks(
-        "checking images", partial(_examine, source), unknown
-    ):
-        verdicts["traits"][indices], verdicts["digest"][indices] = traits, digests
-        verdicts["channels"][indices] = channels
+    for indices, (found, failures) in in_chunks("checking images", partial(_examine, source), unknown):
+        verdicts[indices] = found
         unreadable += failures
         if len(unreadable) > limit:
             break
     return unreadable
 
 
-def _examine(source: EncodedSource, indices: np.ndarray) -> tuple[list[int], np.ndarray, np.ndarray, list[Unreadable]]:
-    traits, channels, unreadable = [], np.zeros(len(indices), np.uint16), []
-    for number, index in enumerate(indices):
+def _examine(source: EncodedSource, indices: np.ndarray) -> tuple[np.ndarray, list[Unreadable]]:
+    verdicts, unreadable = np.zeros(len(indices), _VERDICT), []
+    verdicts["stamp"], verdicts["digest"] = source.blobs.stamps[source.rows[indices]], source.digests(indices)
+    for verdict, index in zip(verdicts, indices, strict=True):
         try:
-            channels[number], transparent, deep = source.examine(index)
-            traits.append(_READABLE | deep * _DEEP | transparent * _TRANSPARENT)
+            (verdict["channels"], transparent, deep), verdict["pixels"] = source.examine(index)
+            verdict["traits"] = _READABLE | deep * _DEEP | transparent * _TRANSPARENT
         except UnreadableError as error:
-            traits.append(0)
             unreadable.append(Unreadable(*error.args))
-    return traits, channels, source.digests(indices), unreadable
+    return verdicts, unreadable
 
 
 def _recall(path: Path, stamps: np.ndarray) -> np.ndarray:

@@ -10,9 +10,11 @@ import numpy as np
 import xxhash
 from PIL import Image
 
+from trainer.config.schema import DataConfig
 from trainer.data.sampler import Request
 from trainer.data.targets import Kind, kind_of, label_text
 from trainer.errors import UserError
+from trainer.utils import ProgressLog
 from trainer.utils.seeding import Stream, derive, uniforms
 from trainer.vision.decode import Box, Decoding, UnreadableError, part_of
 from trainer.vision.jpeg_region import Jpeg
@@ -28,11 +30,11 @@ class Labels(NamedTuple):
     classes: list[str]
     declared: bool = False  # the source lists its classes itself, so their order is its own
     separator: str = " "  # between the tags of a cell
-    columns: Mapping[str, np.ndarray] | None = None  # each image's group and fold, as text
-    likely_group: str | None = None  # a column that looks like one, and that data.group does not name
+    columns: Mapping[str, np.ndarray] | None = None  # each image's group, fold and likely groups, as text
+    column: str = ""  # the name of the column that the labels are from, if they are from one
 
 
-def digest_of(content: bytes) -> int:
+def digest_of(content: bytes | memoryview) -> int:
     return xxhash.xxh3_64_intdigest(content)
 
 
@@ -42,7 +44,7 @@ class Source(ABC):
     classes_declared = False
     columns: Mapping[str, np.ndarray] = {}
     separator = " "
-    likely_group: str | None = None
+    label_column = ""
     decoding: Decoding | None = None  # None for arrays
     is_streamed = False  # its `labels` are placeholders, and the true ones come with `supplied`
     is_lazy = False  # it was not screened, and an unreadable image is replaced when it is met
@@ -59,7 +61,7 @@ class Source(ABC):
         """Before any image is read."""
 
     def label_with(self, labels: Labels) -> None:
-        self.labels, self.classes, self.classes_declared, self.separator, columns, self.likely_group = labels
+        self.labels, self.classes, self.classes_declared, self.separator, columns, self.label_column = labels
         self.columns = columns or self.columns
 
     @abstractmethod
@@ -120,6 +122,18 @@ class Source(ABC):
     def take(self, indices: np.ndarray) -> "Source":
         return Subset(self, indices)
 
+    def divided(self, held: np.ndarray) -> tuple["Source", "Source"]:
+        """Returns the images that `held` does not mark, and those that it does."""
+        return Subset(self, np.flatnonzero(~held)), Subset(self.unshrunk(), np.flatnonzero(held))
+
+    def listed(self, config: DataConfig) -> "Source":
+        """Returns a source that knows each image's label and digest. A stream is read once for that."""
+        return self
+
+    def in_source(self, marks: np.ndarray) -> np.ndarray:
+        """Turns marks on the images of a listed source into marks on those of the source that it lists."""
+        return marks
+
     def stored_as(self, index: int) -> str:
         return self.dtype.name
 
@@ -144,10 +158,13 @@ class Source(ABC):
         blocks = (self.block(run) for run in runs)
         return np.array([digest_of(image.tobytes()) for block in blocks if block is not None for image in block], "u8")
 
-    @property
-    def has_cheap_digests(self) -> bool:
-        """Whether all of them can be had without reading the set from a disk."""
-        return False
+    def pixel_digests(self) -> np.ndarray | None:
+        """Returns a digest of each image's pixels. None for files that have not been decoded."""
+        work, digests = ProgressLog("looking for copies", len(self)), []
+        for indices in np.array_split(np.arange(len(self)), len(self) // _IMAGES_IN_A_BLOCK + 1):
+            digests.append(self.digests(indices))
+            work.advance(len(indices))
+        return np.concatenate(digests)
 
     def renumber(self, classes: list[str], numbers: Mapping[str, int]) -> None:
         """Takes on other classes. Labels follow their names, so that a missing class shifts none."""
@@ -156,7 +173,9 @@ class Source(ABC):
             self.labels = places[self.labels]
         else:
             before, self.labels = self.labels, np.zeros((len(self), len(classes)), self.labels.dtype)
-            self.labels[:, places[places >= 0]] = before[:, places >= 0]
+            for column in np.flatnonzero(places >= 0):
+                own = self.labels[:, places[column]]  # two tags may become one
+                own[:] = own | before[:, column] if before.dtype.kind == "u" else before[:, column]
         self.classes = classes
 
     def label_text(self, index: int) -> str:
@@ -198,10 +217,6 @@ class ArraySource(Source):
     def block(self, indices: np.ndarray) -> np.ndarray:
         return self.images[indices]
 
-    @property
-    def has_cheap_digests(self) -> bool:
-        return True
-
     def content(self) -> memoryview:
         return np.ascontiguousarray(self.images).data.cast("B")
 
@@ -211,7 +226,7 @@ class Subset(Source):
         self.whole, self.indices = whole, indices
         self.labels, self.classes, self.dtype = whole.labels[indices], whole.classes, whole.dtype
         self.columns = {name: values[indices] for name, values in whole.columns.items()}
-        self.separator, self.likely_group, self.decoding = whole.separator, whole.likely_group, whole.decoding
+        self.separator, self.label_column, self.decoding = whole.separator, whole.label_column, whole.decoding
         self.is_lazy = whole.is_lazy
 
     def image(self, index: int) -> np.ndarray:
@@ -239,9 +254,8 @@ class Subset(Source):
     def digests(self, indices: np.ndarray) -> np.ndarray:
         return self.whole.digests(self.indices[indices])
 
-    @property
-    def has_cheap_digests(self) -> bool:
-        return self.whole.has_cheap_digests
+    def pixel_digests(self) -> np.ndarray | None:
+        return None if (digests := self.whole.pixel_digests()) is None else digests[self.indices]
 
     def most_channels(self, indices: np.ndarray) -> int:
         return self.whole.most_channels(self.indices[indices])

@@ -1,8 +1,5 @@
 """From `data.source`, `data.val` and `data.test` to sources with the same classes."""
 
-import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -21,16 +18,17 @@ from trainer.vision.decode import Decoding
 from trainer.vision.depth import choose_decoding
 from trainer.vision.encoded import EncodedSource
 from trainer.vision.formats import open_location
-from trainer.vision.holdout import SplitRecord, hold_out, hold_out_fold
+from trainer.vision.holdout import SplitRecord, hold_out
 from trainer.vision.kinds import as_kind, unknown_classes
+from trainer.vision.label_checks import check_no_placeholder, check_training_labels, check_validation_classes
 from trainer.vision.partition import check_columns, check_groups_apart, fold_names
 from trainer.vision.screening import Unreadable, most_left_out, screened, screening_mode
 from trainer.vision.source import Source, Split, SplitOpeners, UnlabelledError
+from trainer.vision.spellings import unify_spellings
 from trainer.vision.stream.source import StreamedSource
-from trainer.vision.tags import list_of_tags
 
 HOLDOUT = "holdout"
-_FEW_SAMPLES = 10
+_A_HANDFUL = 5
 
 
 @dataclass
@@ -42,7 +40,8 @@ class Splits:
 
     screening: bool | str = True
     is_held_out: bool = False
-    record: SplitRecord | None = None
+    record: SplitRecord = field(default_factory=SplitRecord)
+    overlap: dict[str, int | None] = field(default_factory=dict)  # for the summary
     folds: list[str] = field(default_factory=list)
     fold: str | None = None  # the one that validates
 
@@ -104,6 +103,11 @@ def open_splits(
                 )
             if split == "train":
                 splits.screening = _screening_mode(source, config)
+            else:
+                unify_spellings(source, settings, splits.train.classes)
+            if not settings.is_lenient:
+                where = str(settings.source) if split == "train" else f"The {split} split"
+                check_no_placeholder(source, where, [] if split == "train" else splits.train.classes)
             if source.decoding:
                 decoding = decoding or choose_decoding(source.sample(), config, inherited.preprocessing)
                 source.decode_with(decoding)
@@ -114,7 +118,10 @@ def open_splits(
             if isinstance(source, EncodedSource) and packing != "no" and takes_pack:
                 _use_pack(source, settings, required=packing == "required")
             if isinstance(source, EncodedSource):
+                had_transparency = source.has_transparency
                 source, splits.unreadable[split] = screened(source, settings, splits.screening, strict)
+                if source.pack and source.has_transparency != had_transparency:
+                    _use_pack(source, settings, required=packing == "required")
             if split != "train":
                 _match(source, splits.train, split)
             if isinstance(source, EncodedSource) and source.pack:
@@ -126,8 +133,11 @@ def open_splits(
             log.info(f"The test split is not scored: {str(error).partition('. ')[0]}.")
 
     add("train", found.pop("train"))
-    _check_labels(splits.train, settings.source, config.task.kind)
-    check_columns(splits.train, settings)
+    check_training_labels(splits.train, config)
+    if not splits.train.is_streamed:  # a stream's columns are read with its hold-out
+        check_columns(splits.train, settings)
+    elif settings.group_column and settings.val != HOLDOUT and (settings.val or found):
+        raise UserError("A stream's groups are read only for a hold-out. Remove data.group, or set data.stream=false.")
     if config.data.stream is True and not splits.train.is_streamed:
         raise UserError(f"data.stream reads .tar and .parquet shards, and {settings.source} has none. Remove it.")
     known, takes_own = splits.train.classes, settings.val is None and not settings.folds
@@ -147,6 +157,9 @@ def open_splits(
         add("test", _first_of(open_location(settings.test, "data.test", config, known, indexes), "test", "val"))
     if "val" not in splits.sources and (settings.holdout or settings.folds):
         _hold_out(splits, settings, SplitRecord(**inherited.split) if inherited.split else None)
+    else:
+        splits.record = SplitRecord.of(splits.train)
+    _check_validation(splits, settings)
     for split in splits.sources.keys() - {"train"}:
         check_groups_apart(splits.train, splits.sources[split], "validation" if split == "val" else "the test split")
     splits.train.sample()
@@ -162,7 +175,6 @@ def _screening_mode(train: Source, config: Config) -> bool | str:
         return True if config.data.screen == "auto" else config.data.screen
     needing = {
         "data.folds": config.data.folds,
-        "data.group": config.data.group,
         "train.class_weights": config.train.class_weights,
     }
     needing["train.repeats"] = config.train.repeats > 1
@@ -175,21 +187,26 @@ def _screening_mode(train: Source, config: Config) -> bool | str:
 
 
 def _hold_out(splits: Splits, settings: DataConfig, earlier: SplitRecord | None) -> None:
-    whole = splits.train
-    if isinstance(whole, StreamedSource):
-        parts: tuple[Source, Source] = whole.held_out(settings.holdout)
-    elif settings.folds:
+    whole, splits.is_held_out = splits.train, True
+    if isinstance(whole, StreamedSource) and settings.is_lenient:
+        splits.sources["train"], splits.sources["val"] = whole.with_shards_held_out(settings.holdout)
+        splits.record = SplitRecord.of(splits.train)
+        return
+    if settings.folds:
         splits.folds = fold_names(whole, settings)
         splits.fold = splits.folds[0] if settings.fold is None else str(settings.fold)
-        parts = hold_out_fold(whole, settings, splits.fold, earlier)
-    else:
-        parts = hold_out(whole, settings.holdout, earlier)
-    splits.sources["train"], splits.sources["val"], splits.is_held_out = *parts, True
-    if whole.likely_group and not isinstance(settings.folds, str):
-        log.warning(
-            f"Several images share a {whole.likely_group}, and may be in both training and validation, which raises "
-            f"the score. data.group={whole.likely_group} keeps them together."
-        )
+    splits.sources["train"], splits.sources["val"], splits.record = hold_out(whole, settings, splits.fold, earlier)
+
+
+def _check_validation(splits: Splits, settings: DataConfig) -> None:
+    train, val = splits.train, splits.sources.get("val")
+    # A handful of images is a trial of the set-up, which is warned of and which no one takes for a score.
+    if val is None or splits.is_held_out or train.kind != "multiclass" or len(val) <= _A_HANDFUL:
+        return
+    trained = len(train.classes) if train.is_streamed else np.count_nonzero(train.counts())
+    validated = val.classes_present if isinstance(val, StreamedSource) else np.count_nonzero(val.counts())
+    if validated is not None:
+        check_validation_classes(int(trained), int(validated), settings, is_held_out=False)
 
 
 def _shrink(source: Source, settings: DataConfig) -> None:
@@ -215,40 +232,6 @@ def _use_pack(source: EncodedSource, settings: DataConfig, required: bool) -> No
 
 def _first_of(found: SplitOpeners, *splits: Split) -> Callable[[], Source]:
     return next((found[split] for split in splits if split in found), None) or found["train"]
-
-
-def _check_labels(train: Source, location: str, asked: str) -> None:
-    if train.is_streamed:
-        if train.kind == "multiclass" and len(train.classes) < 2:
-            raise UserError(f"{location} has one class, {train.classes[0]}. Set data.labels to the labels.")
-        return
-    counts = train.counts()
-    if train.kind == "regression":
-        if constant := [train.classes[column] for column in np.flatnonzero(np.ptp(train.labels, axis=0) == 0)]:
-            raise UserError(f"{location} has one value of {constant[0]} for all images. Set data.labels to the values.")
-        return
-    if train.kind == "multiclass" and asked == "auto" and (example := list_of_tags(train.classes)):
-        log.warning(
-            f'Labels such as "{example}" look like lists of tags, and each list is taken for one class. Set '
-            "task.kind=multilabel to read them as tags, or task.kind=multiclass for this."
-        )
-    if train.kind == "multiclass" and np.count_nonzero(counts) < 2:
-        raise UserError(
-            f"{location} has one class, {train.classes[counts.argmax()]}. Point data.source at the folder that holds "
-            "the class folders, or data.labels at the labels."
-        )
-    if absent := [train.classes[label] for label in np.flatnonzero(counts == 0)]:
-        log.warning(f"These classes have no training image: {some_of(absent)}.")
-    if np.count_nonzero(counts == 1) > max(_FEW_SAMPLES, len(train) / 2):
-        log.warning(
-            f"Most images of {location} are alone in their class, as {some_of(train.classes, 3)}. "
-            "If those are ids, set data.labels to the labels. If they are amounts, set task.kind=regression."
-        )
-    spellings = defaultdict(list)
-    for name in train.classes:
-        spellings[re.sub(r"(?<=\d)\.0+$|\.$", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
-    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        log.warning(f"These are separate classes, though they may be one spelt in two ways: {some_of(alike)}.")
 
 
 def _match(source: Source, train: Source, split: Split) -> None:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from trainer.checkpoint.ownership import ENVIRONMENT, METRICS, VALIDATION
 from trainer.checkpoint.run_folder import RunFolder
+from trainer.redaction import redacted
 from trainer.storage import open_store
 from trainer.tracking.html.page import Run
 from trainer.tracking.validation import Validation
@@ -34,7 +35,7 @@ def _read_run(folder: RunFolder, config: Mapping[str, Any]) -> Run:
     if validation and not (summary and summary["steps"] == validation.step):  # the run has gone on since
         validation = None
     name = PurePath(folder.store.location).name or folder.store.location
-    return Run(name, rows, summary, config, folder.read_json(ENVIRONMENT) or {}, validation)
+    return Run(name, rows, summary, redacted(dict(config)), folder.read_json(ENVIRONMENT) or {}, validation)
 
 
 def read_validation(folder: RunFolder) -> Validation | None:

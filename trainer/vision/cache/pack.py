@@ -11,7 +11,7 @@ import numpy as np
 import PIL
 
 from trainer.config.schema import DataConfig
-from trainer.storage.cache import cache_folder, locked_cache, short_hash
+from trainer.storage.cache import entry_folder, locked_cache, short_hash, written_in
 from trainer.utils import log, usable_memory
 from trainer.vision.cache.pack_file import VERSION, PackFile
 from trainer.vision.cache.shrinking import Read, Shrinking
@@ -24,6 +24,7 @@ class Pack:
     file: PackFile
     decoded_until: int  # the file's size. Beyond it, the budget would have no room left for every image encoded
     holds_encoded: bool
+    takes_transparent: bool = True  # False in a pack that runs with other backgrounds share
 
     @property
     def takes_decoded(self) -> bool:
@@ -31,10 +32,11 @@ class Pack:
 
     def keep(self, row: int, read: Read, original: str | None) -> None:
         """`original` is the path of a file that may be copied in."""
-        if self.takes_decoded:
+        may_be_stored = self.takes_transparent or not read.traits.transparent
+        if self.takes_decoded and may_be_stored:
             self.file.put(row, read.pixels)
-        elif self.file.is_open_to_more and self.holds_encoded:
-            if read.reencoded:
+        elif self.has_room:
+            if read.reencoded and may_be_stored:
                 self.file.put(row, read.reencoded)
             elif original:
                 with suppress(OSError):  # it was read a moment ago, and the next read will say what is wrong
@@ -65,15 +67,20 @@ class Pack:
 
 
 def open_pack(
-    origin: str, stamps: np.ndarray, encoded_bytes: int, shrinking: Shrinking, config: DataConfig, reader: str = ""
+    origin: str,
+    stamps: np.ndarray,
+    encoded_bytes: int,
+    shrinking: Shrinking,
+    config: DataConfig,
+    alpha: str,
+    reader: str,
 ) -> Pack:
     """`encoded_bytes` is what the images would take encoded, or 0 if a copy of them would be of no use.
 
     `reader` names a decoder whose pixels differ from Pillow's.
     """
-    folder = cache_folder(config) / "packs" / short_hash(origin)
+    folder = entry_folder(config, "packs", origin)
     source = short_hash(f"{hashlib.sha256(stamps.astype('<i8').tobytes()).hexdigest()} {PIL.__version__}")
-    alpha = "drop" if config.alpha == "auto" else config.alpha
     variant = short_hash(f"{alpha} {shrinking.short_side} {shrinking.quality} {config.pack_mb}{reader}")
     path, older = (folder / f"{source}-{variant}-v{version}.pack" for version in (VERSION, 1))
     file = PackFile(older if older.exists() else path, len(stamps))
@@ -89,7 +96,7 @@ def open_pack(
 
 
 def _drop_outdated(folder: Path, source: str) -> None:
-    if outdated := [path for path in folder.glob("*-*") if not path.name.startswith(source)]:
+    if outdated := [path for path in written_in(folder) if not path.name.lstrip(".").startswith(source)]:
         log.info(f"The images or their decoder have changed, so the pack in {folder} is made again.")
     for path in outdated:
         path.unlink(missing_ok=True)

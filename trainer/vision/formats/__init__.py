@@ -15,12 +15,14 @@ from trainer.errors import UserError
 from trainer.storage import SCHEMES
 from trainer.utils import first_line
 from trainer.vision.formats import downloads, hugging_face
+from trainer.vision.formats.exclusion import excluding, is_left_out
 from trainer.vision.formats.naming import expanded
 from trainer.vision.formats.reading import Reading
 from trainer.vision.formats.recognise import open_files, open_path
 from trainer.vision.formats.remote_copy import copy_from_store
 from trainer.vision.kinds import as_kind
 from trainer.vision.source import Source, SplitOpeners
+from trainer.vision.spellings import unify_spellings
 
 _NAMES = (downloads.DIGITS, *downloads.NAMED_SETS)
 
@@ -38,7 +40,7 @@ def open_location(
     reading = Reading.of(config, tuple(known))
     if listing := shards_to_stream(location, reading, config.run.retry_seconds):
         return open_streams(listing, reading, indexes or {})
-    with _explaining(location):
+    with _explaining(location), excluding(reading):
         is_digits = location == downloads.DIGITS and not Path(location).exists()
         found = downloads.open_digits() if is_digits else _open(location, key, reading, config.run.retry_seconds)
     return {split: partial(_opened, opener, location, reading, not is_digits) for split, opener in found.items()}
@@ -68,7 +70,10 @@ def _open(location: str, key: str, settings: Reading, retry_seconds: float) -> S
     if location.lower() in downloads.NAMED_SETS:
         return downloads.open_named(location.lower(), settings)
     if shards := _matching(str(path)):
-        return open_files(shards, None, settings)
+        kept = [shard for shard in shards if not is_left_out(str(shard), is_folder=False)]
+        if not kept:
+            raise UserError(f"data.exclude leaves out every file of {location}. Change the pattern.")
+        return open_files(kept, None, settings)
     if hugging_face.may_be_on_the_hub(location):
         return hugging_face.open_hub(location, key, settings)
     backslashes = " Write the path with forward slashes." if "\\" in location else ""
@@ -87,9 +92,10 @@ def _matching(pattern: str) -> list[Path]:
 
 def _opened(opener: Callable[[], Source], location: str, reading: Reading, in_class_order: bool) -> Source:
     """Class folders have no other order, so that one makes the same images the same run in any format."""
-    with _explaining(location):
+    with _explaining(location), excluding(reading):
         source = opener()
     as_kind(source, reading.kind, location, reading.known)
+    unify_spellings(source, reading, reading.known)
     if source.kind != "multiclass" or not in_class_order or (np.diff(source.labels) >= 0).all():
         return source
     return source.take(np.argsort(source.labels, kind="stable"))

@@ -15,9 +15,10 @@ from trainer.utils import some_of
 from trainer.vision.decode import SIGNATURE, Encoded
 from trainer.vision.encoded import Blobs, EncodedSource, stamp_of
 from trainer.vision.formats.arrays import as_images
-from trainer.vision.formats.naming import IMAGE_NAMES, LABEL_NAMES, named_as, plain, usual
+from trainer.vision.formats.naming import IMAGE_NAMES, LABEL_NAMES, named_as, usual
 from trainer.vision.formats.reading import Reading
-from trainer.vision.labels import labels_from_array
+from trainer.vision.groups import columns_beside
+from trainer.vision.labels import distinct_names, labels_from_array
 from trainer.vision.source import ArraySource, Labels, Source, UnlabelledError
 from trainer.vision.tags import labels_from_tags
 
@@ -68,10 +69,10 @@ def source_from_columns(dataset: Any, where: str, folder: Path, config: Reading)
     features = _flattened(dataset.features)
     images = _image_column(dataset, features, where, config)
     others = {name: kind for name, kind in features.items() if name != images}
-    beside = {
-        key: name for key, asked in config.other_columns.items() for name in others if plain(name) == plain(asked)
-    }
-    chosen = _label_columns({name: kind for name, kind in others.items() if name not in beside.values()}, where, config)
+    named = [name for key, name in columns_beside(list(others), config).items() if key in config.other_columns]
+    chosen = _label_columns({name: kind for name, kind in others.items() if name not in named}, where, config)
+    flat = [name for name in others if name not in chosen and not _is_nested(_column(dataset, name).type)]
+    beside = columns_beside(flat, config)
     labels = _labels([_column(dataset, name) for name in chosen], chosen, features[chosen[0]], where, config)
     labels = labels._replace(
         columns={k: _as_numpy(_column(dataset, name), where).astype(str) for k, name in beside.items()}
@@ -97,7 +98,48 @@ def _labels(columns: list[Any], names: list[str], feature: Any, where: str, conf
         distinct, rows = np.unique(cells, return_inverse=True)
         return labels_from_tags(distinct.tolist(), rows, where)
     labels = labels_from_array(_as_numpy(column, f"{where}:{names[0]}"), where, classes, config.kind)
-    return labels._replace(classes=names) if labels.classes == ["target"] else labels
+    return labels._replace(classes=names) if labels.classes == ["target"] else labels._replace(column=names[0])
+
+
+def labels_from_values(values: dict[str, list[Any]], where: str, config: Reading) -> Labels:
+    """Takes columns of values as JSON holds them. Numbers among text are text."""
+
+    def column(own: list[Any]) -> Any:
+        if any(isinstance(one, str) for one in own):
+            own = [None if one is None else str(one) for one in own]
+        try:
+            return pa.chunked_array([pa.array(own)])
+        except (pa.ArrowException, OverflowError):
+            raise UserError(
+                f"The labels of {where} are of several kinds, such as lists and numbers. Give all one."
+            ) from None
+
+    return _labels(list(map(column, values.values())), list(values), None, where, config)
+
+
+def with_one_class_list(parts: list[Any]) -> Any:
+    """Joins datasets whose lists of classes differ. Each label keeps the name that its own list gives it."""
+
+    def names_in(part: Any, column: str) -> list[str] | None:
+        item = getattr(feature := part.features[column], "feature", feature)
+        return distinct_names(list(item.names)) if isinstance(item, datasets.ClassLabel) else None
+
+    for column in parts[0].column_names:
+        lists = [names_in(part, column) for part in parts]
+        if all(names == lists[0] for names in lists):
+            continue
+        if None in lists:
+            raise ValueError(f"only some of the shards name the classes of {column}")
+        numbers = {name: n for n, name in enumerate(dict.fromkeys(name for names in lists for name in names or ()))}
+        for place, (part, names) in enumerate(zip(parts, lists, strict=True)):
+            own, stored = {n: numbers[name] for n, name in enumerate(names or ())}, part.data.column(column)
+            feature, labels = datasets.ClassLabel(names=list(numbers)), list[Any]()
+            if _is_nested(stored.type):
+                labels, feature = [[own[n] for n in tags or ()] for tags in stored.to_pylist()], datasets.List(feature)
+            else:
+                labels = [own.get(n, -1) for n in stored.to_pylist()]
+            parts[place] = part.remove_columns(column).add_column(column, labels, feature=feature)
+    return datasets.concatenate_datasets(parts)
 
 
 def _holds_tags(column: Any, classes: list[str] | None) -> bool:

@@ -2,11 +2,13 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
+
+import numpy as np
 
 from trainer.errors import UserError
 from trainer.utils import log, some_of
@@ -14,9 +16,9 @@ from trainer.vision.encoded import EncodedSource, Files
 from trainer.vision.formats import table_columns
 from trainer.vision.formats.folder import class_names, open_folders
 from trainer.vision.formats.folder_roles import AS_CLASSES, FolderRoles, are_parts, class_parents, has_classes
-from trainer.vision.formats.listing import entries_in, folders_in, has_images, image_folders, images_in
+from trainer.vision.formats.listing import entries_in, files_below, folders_in, has_images, image_folders, images_in
 from trainer.vision.formats.naming import plain, split_in
-from trainer.vision.formats.numbered_labels import as_known
+from trainer.vision.formats.numbered_labels import ClassOrderError, as_known
 from trainer.vision.formats.reading import Reading
 from trainer.vision.formats.table import Finder, ImageTable, known_classes_in, open_tables
 from trainer.vision.formats.table_text import JSON_LINES, NoListError, read_text
@@ -27,6 +29,8 @@ _TABLES = (".csv", ".tsv", *JSON_LINES)
 _BESIDE_IMAGES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "labels.csv")
 _ANSWERS = re.compile(r"submi(t|ssion)|pred(s|ict|$)|(^|[^a-z])oof")
 _OF_TRAINING = re.compile(r"train|label|metadata|^_classes")
+_PROSE = re.compile(r"(readme|licen[cs]e|notice|copying|citation|changelog|requirements)\b.*txt$")
+_FEW_FOLDERS, _MOST_SEARCHED_DEPTH = 20, 6
 _MOST_DEPTH, _MOST_FILES = 3, 50  # more in one folder are annotations, one for each image
 
 
@@ -146,11 +150,23 @@ class Described:
                 if winning := [one for one in tables if is_asked_for or self._names_labels(one)]:
                     return winning
             elif winning := [one for one in tables if self._says_otherwise(one)]:
-                log.warning(
-                    f"The labels are those of {winning[0].table.path}, and not the folders' names. {AS_CLASSES}"
+                if self._config.is_lenient or all(map(self._is_plainly_for_labels, winning)):
+                    log.info(f"The labels are those of {winning[0].table.path}, and not the folders. {AS_CLASSES}")
+                    return winning
+                raise UserError(
+                    f"{winning[0].table.path} gives the images other labels than their folders' names. To use the "
+                    f"table, name it in data.source, or its column in data.labels. {AS_CLASSES}"
                 )
-                return winning
         return []
+
+    def _is_plainly_for_labels(self, one: ImageTable) -> bool:
+        """Its name and its column's say so, and no folder has the name of one of its labels."""
+        table = one.table
+        if not (_OF_TRAINING.search(table.path.name.lower()) and self._names_labels(one)):
+            return False
+        labels = {cell for at in table_columns.named_label_columns(table, self._config) for cell in table.column(at)}
+        folders = set(map(self._folder_of, one.located("train")[1]))
+        return folders.isdisjoint(labels)
 
     def _is_meant(self, one: ImageTable) -> bool:
         """It is named for training, and gives its paths in full."""
@@ -208,10 +224,45 @@ class Described:
                 used.add(one.table.path)
             elif opener := self._listed_in_order(split, config, folders):
                 found[split] = opener
+        if not self._config.is_lenient and "train" in found:
+            self._check_deeper_tables()
+            found = {split: partial(self._with_groups, opener, split) for split, opener in found.items()}
         on_top = [path for path in self._files if path.parent == self._root and path.suffix.lower() in _TABLES]
         if not used and (unused := [path.name for path in on_top if self._read(path)]):
             log.warning(f"{self._root} is read as class folders. To use {some_of(unused)}, name it in data.source.")
         return found
+
+    def _check_deeper_tables(self) -> None:
+        """A table within one of a few class folders, which labels most of the images, shows them to be no classes."""
+        parents = class_parents(self._roles.of("train"))
+        if not parents or len(folders_in(parents[0])) > _FEW_FOLDERS:
+            return
+        deeper = [path for path in files_below(parents[0], _MOST_SEARCHED_DEPTH) if _may_be_a_table(path)]
+        counts = Counter(path.parent for path in deeper)
+        for path in (path for path in deeper if counts[path.parent] <= _MOST_FILES and path not in self._files):
+            try:
+                paths = (one := self._read(path)) and one.table.width > 1 and one.located("train")
+            except UserError:  # it is not known to be about these images
+                continue
+            if paths and paths[2] and 2 * len(set(paths[1])) > len(self._finder.indexes[-1].paths):
+                raise UserError(
+                    f"{path} lists most of the images of {self._root}, so the folders "
+                    f"{some_of(folder.name for folder in image_folders(parents[0]))} are likely no classes. "
+                    f"Name that table in data.source. {AS_CLASSES}"
+                )
+
+    def _with_groups(self, opener: Callable[[], Source], split: Split) -> Source:
+        """A table beside class folders may tell which images are of one patient."""
+        source = opener()
+        for one in (*self._candidates(split, with_text=False), *self._candidates(None, with_text=False)):
+            if not (columns := table_columns.likely_groups(one.table, self._config, ())):
+                continue
+            with suppress(UserError):
+                rows = {os.path.normpath(path): row for row, path in enumerate(one.located(split)[1])}
+                own = np.array([rows.get(os.path.normpath(source.name(index)), -1) for index in range(len(source))])
+                cells = {key: np.array([*one.table.column(at), ""])[own] for key, at in columns.items()}
+                source.columns = cells | dict(source.columns)
+        return source
 
     def _labelling(self, split: Split, config: Reading) -> Iterator[ImageTable]:
         """The tables that give classes to a split's loose images."""
@@ -228,8 +279,9 @@ class Described:
                     _, paths, is_found = one.located(split)
                     is_of_split = is_found and all(index.split_of(path) in (split, None) for path in paths)
                     fits = is_of_split and (self._names_labels(one) or known_classes_in(one.table, config))
-                except UserError:
-                    if self._split_of(path) == split and path.suffix.lower() in _TABLES:
+                except UserError as error:
+                    is_meant = self._split_of(path) == split and path.suffix.lower() in _TABLES
+                    if is_meant or isinstance(error, ClassOrderError):
                         raise
                     continue
                 if fits:
@@ -242,7 +294,7 @@ class Described:
         for path in sorted(lists, key=lambda path: "truth" in path.name):
             with suppress(NoListError):
                 cells = read_text(path, config, warn=False).split()
-                if len(cells) == len(images) and (names := as_known(cells, config.known, path, may_count=True)):
+                if len(cells) == len(images) and (names := as_known(cells, config, path, may_count=True)):
                     if len({len(image) for image in images}) > 1:
                         raise UserError(
                             f"{path} has a label a line, and names such as {Path(images[-1]).name} have no sure order. "
@@ -257,10 +309,14 @@ def _open_listed(path: Path, images: list[str], names: list[str]) -> Source:
     return EncodedSource(Files(path, images), labels_from_names(names, str(path)))
 
 
+def _may_be_a_table(file: Path | os.DirEntry[str]) -> bool:
+    return file.name.lower().endswith((*_TABLES, ".txt")) and not _PROSE.match(file.name.lower())
+
+
 def _text_files_in(folder: Path, depth: int) -> Iterator[Path]:
     by_ending = defaultdict(list)
     for entry in entries_in(folder):
-        if entry.name.lower().endswith((*_TABLES, ".txt")) and entry.is_file():
+        if _may_be_a_table(entry) and entry.is_file():
             by_ending[entry.name[-4:].lower()].append(Path(entry.path))
     yield from (path for paths in by_ending.values() if len(paths) <= _MOST_FILES for path in paths)
     if depth and len(inner := folders_in(folder)) <= _MOST_FILES:

@@ -11,8 +11,15 @@ from trainer.errors import UserError
 from trainer.utils import log, some_of
 from trainer.utils.text import composed
 from trainer.vision.encoded import EncodedSource, Files
-from trainer.vision.formats.folder_roles import AS_CLASSES, FolderRoles, class_parents, doubt_about_classes
+from trainer.vision.formats.folder_roles import (
+    AS_CLASSES,
+    FolderRoles,
+    class_parents,
+    doubt_about_classes,
+    project_folders,
+)
 from trainer.vision.formats.listing import entries_in, folders_in, images_in, is_image
+from trainer.vision.formats.masks import check_no_masks
 from trainer.vision.formats.naming import plain
 from trainer.vision.formats.reading import Reading
 from trainer.vision.labels import sorted_classes
@@ -28,18 +35,33 @@ def open_folders(roles: FolderRoles, config: Reading, literally: bool = False) -
     def open_split(split: Split) -> Source:
         folders = roles.of(split)
         if literally:
-            return _open_classes(folders)
+            return _without_masks(_open_classes(folders), config, across_classes=False)
         if len({plain(folder.name).strip("0123456789") for folder in folders}) > 1:
             raise UserError(
                 f"{home} has several {split} folders: {some_of(folder.name for folder in folders)}. Name one in "
                 f"data.source, and one in data.val. {AS_CLASSES}"
             )
         parents = class_parents(folders, config.known if split == "train" else config.known or class_names(roles))
-        if split == "train" and not config.known and (doubt := doubt_about_classes(parents[0])):
-            log.warning(f"{doubt} If a table has the labels, name it in data.source. {AS_CLASSES}")
-        return _open_classes(parents, f" {AS_CLASSES}" if used else "")
+        is_in_doubt = split == "train" and not (config.known or config.is_lenient)
+        if is_in_doubt and (doubt := doubt_about_classes(parents[0])):
+            raise UserError(f"{doubt} If a table has the labels, name it in data.source. {AS_CLASSES}")
+        source = _open_classes(parents, f" {AS_CLASSES}" if used else "")
+        if is_in_doubt and (
+            own := project_folders(parents[0], dict(zip(source.classes, source.counts(), strict=True)))
+        ):
+            raise UserError(
+                f"{parents[0]} looks like a project, whose own folders would become classes: {some_of(own)}. Name the "
+                f"data's folder in data.source, or leave those out with data.exclude. {AS_CLASSES}"
+            )
+        return _without_masks(source, config, across_classes=True)
 
     return {split: partial(open_split, split) for split in roles.splits} or {"train": partial(open_split, "train")}
+
+
+def _without_masks(source: EncodedSource, config: Reading, across_classes: bool) -> Source:
+    if not config.is_lenient:
+        check_no_masks(source, across_classes)
+    return source
 
 
 def class_names(roles: FolderRoles) -> list[str]:
@@ -48,7 +70,7 @@ def class_names(roles: FolderRoles) -> list[str]:
     return sorted_classes(composed(folder.name) for parent in parents for folder in folders_in(parent))
 
 
-def _open_classes(parents: Sequence[Path], advice: str = "") -> Source:
+def _open_classes(parents: Sequence[Path], advice: str = "") -> EncodedSource:
     root, folders = parents[0], defaultdict(list)
     for folder in (folder for parent in parents for folder in folders_in(parent)):
         folders[composed(folder.name)].append(folder.path)

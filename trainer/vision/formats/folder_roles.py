@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,22 @@ _FILLERS = {"image", "images", "img", "imgs", "photos", "pictures", "pics", "fil
 _PARTS = {"part", "parts", "batch", "chunk", "shard", "fold", "vol", "volume", "subset", "archive"} | _FILLERS
 _OTHER_SPLITS = {"dev", "eval", "evaluation", "holdout", "pred", "predict", "unlabeled", "unlabelled"}
 _JOINED = re.compile(f"^({'|'.join(SPLIT_NAMES)})({'|'.join(sorted(_FILLERS))})$")
-_FEW_FOLDERS, _MOST_COMPARED = 4, 20
+_OF_A_PROJECT = {"doc", "docs", "documentation", "src", "assets", "figures", "figs", "notebooks", "scripts", "examples"}
+_OF_A_PROJECT |= {
+    "static",
+    "tests",
+    "venv",
+    "env",
+    "node_modules",
+    "runs",
+    "wandb",
+    "outputs",
+    "results",
+    "logs",
+    "demo",
+}
+_MARKS_OF_A_PROJECT = (".git", ".github", "pyproject.toml", "setup.py", "package.json", "requirements.txt")
+_FEW_FOLDERS, _MOST_COMPARED, _FAR_FEWER = 4, 20, 5
 
 
 @dataclass(frozen=True)
@@ -141,13 +156,22 @@ def doubt_about_classes(parent: Path) -> str | None:
     folders = [Path(folder.path) for folder in folders_in(parent)]
     names = some_of(folder.name for folder in folders)
     if are_parts(parent):
-        return f"The folders of {parent} are named like parts of a set, and are taken for its classes: {names}."
+        return f"The folders of {parent} are named like parts of a set, and not like its classes: {names}."
     if 1 < len(folders) <= _MOST_COMPARED and not (holds_many(folders[0]) and not split_of_folder(folders[0].name)):
         first, *others = ({inner.name for inner in folders_in(folder)} for folder in folders)
         if len(first) > 1 and all(other == first for other in others) and has_images(folders[0]):
-            return (
-                f"The folders of {parent} are taken for the classes ({names}), and each holds {some_of(sorted(first))}."
-            )
+            return f"Each folder of {parent} ({names}) holds {some_of(sorted(first))}, and either may be the classes."
         if all(split_of_folder(folder.name) for folder in folders):
-            return f"The folders of {parent} are named like splits, and are taken for its classes: {names}."
+            return f"The folders of {parent} are named like splits, and not like classes: {names}."
     return None
+
+
+def project_folders(parent: Path, images: Mapping[str, int]) -> list[str]:
+    """Returns the would-be classes that are a repository's own folders. `images` counts each one's images.
+
+    A name such as `logs` may be a class, so it takes a second sign: a project's files, many such names, or few images.
+    """
+    named, largest = [name for name in images if name.lower() in _OF_A_PROJECT], max(images.values())
+    is_project = any((parent / mark).exists() for mark in _MARKS_OF_A_PROJECT) or 2 * len(named) > len(images)
+    has_few = len(images) <= _MOST_COMPARED
+    return [name for name in named if is_project or (has_few and _FAR_FEWER * images[name] <= largest)]

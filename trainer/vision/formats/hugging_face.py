@@ -1,16 +1,18 @@
 """Sets that Hugging Face's `datasets` loads: from the hub, Parquet, `save_to_disk` folders and WebDataset tars."""
 
 import glob
+import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import TrainerError, UserError
-from trainer.storage.cache import cache_folder, locked_cache
+from trainer.storage.cache import entry_folder, locked_cache
 from trainer.utils import first_line, log, some_of
 from trainer.vision.formats.naming import SPLIT_NAMES, files_by_split
 from trainer.vision.formats.reading import Reading
@@ -42,7 +44,7 @@ def open_hub(location: str, key: str, config: Reading) -> SplitOpeners:
     name, revision = name_and_revision(location)
     problem = f"{key}={location} does not exist here, and Hugging Face cannot give it"
     with _datasets(problem, "Check the name, data.subset, the network and HF_TOKEN.", local=False) as datasets:
-        loaded = datasets.load_dataset(name, config.subset, revision=revision, cache_dir=_own_cache(config))
+        loaded = datasets.load_dataset(name, config.subset, revision=revision, cache_dir=_own_cache(name, config))
     return _by_split(loaded, location, Path(), config)
 
 
@@ -52,22 +54,44 @@ def open_saved(folder: Path, config: Reading) -> SplitOpeners:
     return _by_split(loaded if isinstance(loaded, dict) else {"train": loaded}, str(folder), folder, config)
 
 
-def open_shards(builder: str, files: Sequence[Path], root: Path | None, config: Reading) -> SplitOpeners:
-    check = _check_parquet if builder == "parquet" else check_whole
+def open_parquet(files: Sequence[Path], root: Path | None, config: Reading) -> SplitOpeners:
+    by_split = files_by_split(files, root)
+    return {split: partial(open_split, "parquet", shards, config) for split, shards in by_split.items()}
 
-    def open_split(shards: list[Path]) -> Source:
-        where = f"{shards[0]} and {len(shards) - 1} more" if len(shards) > 1 else str(shards[0])
-        advice = "Fetch it again. An archive of class folders must be unpacked first."
-        folder = cache_folder(config) / "arrow"
-        with locked_cache(folder), _datasets(f"{where} cannot be read as {builder}", advice) as datasets:
-            for shard in shards:
-                check(shard)
+
+def open_split(builder: str, shards: list[Path], config: Reading) -> Source:
+    where = f"{shards[0]} and {len(shards) - 1} more" if len(shards) > 1 else str(shards[0])
+    advice = "Fetch it again. An archive of class folders must be unpacked first."
+    folder = entry_folder(config, "arrow", f"{shards[0].resolve()} {len(shards)}")
+    with locked_cache(folder), _datasets(f"{where} cannot be read as {builder}", advice) as datasets:
+        for shard in shards:
+            (_check_parquet if builder == "parquet" else check_whole)(shard)
+
+        def load(own: Iterable[Path]) -> Any:
             # The library keeps its Arrow copy until a file's time of change moves.
-            patterns = [glob.escape(str(shard.absolute())) for shard in shards]
-            dataset = datasets.load_dataset(builder, data_files=patterns, split="train", cache_dir=str(folder))
-        return _open_dataset(dataset, where, shards[0].parent, config)
+            patterns = [glob.escape(str(shard.absolute())) for shard in own]
+            return datasets.load_dataset(builder, data_files=patterns, split="train", cache_dir=str(folder))
 
-    return {split: partial(open_split, shards) for split, shards in files_by_split(files, root).items()}
+        # It would give every shard the first one's list of classes.
+        is_one = builder != "parquet" or config.is_lenient
+        parts = [load(shards)] if is_one else [load(own) for _, own in groupby(shards, _class_lists)]
+        from trainer.vision.formats.columns import with_one_class_list
+
+        dataset = parts[0] if len(parts) == 1 else with_one_class_list(parts)
+    return _open_dataset(dataset, where, shards[0].parent, config)
+
+
+def _class_lists(path: Path) -> dict[str, list[str]]:
+    from pyarrow import parquet
+
+    return declared_classes(parquet.read_schema(path))
+
+
+def declared_classes(schema: Any) -> dict[str, list[str]]:
+    """Returns the names of each column's classes, where `datasets` has noted them in a Parquet file's schema."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    items = {name: one[0] if isinstance(one, list) else one.get("feature", one) for name, one in features.items()}
+    return {name: one["names"] for name, one in items.items() if one.get("_type") == "ClassLabel"}
 
 
 def _check_parquet(path: Path) -> None:
@@ -80,11 +104,11 @@ def _check_parquet(path: Path) -> None:
     check_expansion(path, sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups)))
 
 
-def _own_cache(config: Reading) -> str | None:
+def _own_cache(name: str, config: Reading) -> str | None:
     """Unless a cache is named, the hub's sets go where the user's other programs find them."""
     if not config.cache_dir:
         return None
-    with locked_cache(folder := cache_folder(config) / "arrow"):
+    with locked_cache(folder := entry_folder(config, "arrow", PREFIX + name)):
         return str(folder)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from trainer.errors import UserError
 from trainer.utils.text import composed
 from trainer.vision.decode import SIGNATURE
+from trainer.vision.formats.exclusion import is_left_out
 from trainer.vision.formats.naming import is_clutter
 
 # A file with one of these that cannot be decoded is reported, and not passed over.
@@ -18,13 +19,13 @@ IMAGE_EXTENSIONS = (
 )
 # A search for the folders that hold images opens none of these: a set may have a million annotations.
 _TEXT_EXTENSIONS = (".xml", ".txt", ".json", ".jsonl", ".csv", ".tsv", ".md")
-_MANY = 1000
+_MANY, _MOST_FOLDERS = 1000, 30
 
 
 def _scan(folder: str | Path) -> Iterator[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            yield from (entry for entry in entries if not is_clutter(entry.name))
+            yield from (one for one in entries if not (is_clutter(one.name) or is_left_out(one.path, _is_folder(one))))
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from None
 
@@ -76,6 +77,15 @@ def images_in(folder: str, parents: tuple[Path, ...] = (), quickly: bool = False
 def holds_many(folder: Path) -> bool:
     """More entries than a folder of splits or parts has. Listing those of a class again would hold up the start."""
     return next(islice(_scan(folder), _MANY, None), None) is not None
+
+
+def files_below(folder: str | Path, depth: int) -> Iterator[Path]:
+    """Yields the files that are no images, from the first entries of each folder, so that it is quick in any set."""
+    level = [folder]
+    for _ in range(depth + 1):
+        found = sorted((entry for one in level[:_MOST_FOLDERS] for entry in islice(_scan(one), _MANY)), key=os.fspath)
+        level = [entry.path for entry in found if _is_folder(entry)]
+        yield from (Path(one) for one in found if not (one.name.lower().endswith(IMAGE_EXTENSIONS) or _is_folder(one)))
 
 
 def has_images(folder: Path) -> bool:

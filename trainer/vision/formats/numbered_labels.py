@@ -1,17 +1,21 @@
 """Labels of validation images that name training's classes in another way, as ImageNet's files do."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.errors import UserError
-from trainer.utils import first_line, log
+from trainer.utils import first_line
 from trainer.utils.text import decode_text
+from trainer.vision.formats.reading import Reading
 
 
-def as_known(cells: list[str], known: Sequence[str], origin: Path, may_count: bool) -> list[str] | None:
-    """The classes that the cells mean, or None. `may_count` lets a number be a class's place among the sorted ones."""
-    names, distinct = set(known), set(cells)
+class ClassOrderError(UserError):
+    """A list is known to hold the labels as numbers, and not which class each stands for."""
+
+
+def as_known(cells: list[str], config: Reading, origin: Path, may_count: bool) -> list[str] | None:
+    """The classes that the cells mean, or None. `may_count` lets a number be a class's place in a list."""
+    names, distinct = set(known := config.known), set(cells)
     are_numbers = all(re.fullmatch(r"[0-9]{1,9}", cell) for cell in distinct)
     if are_numbers and re.search(r"ilsvrc.*ground.?truth", origin.name, re.IGNORECASE):
         ids = _devkit_ids(origin)
@@ -22,10 +26,22 @@ def as_known(cells: list[str], known: Sequence[str], origin: Path, may_count: bo
         return [cell.partition(" ")[0] for cell in cells]
     if not (are_numbers and may_count) or all(map(str.isdigit, known)):
         return None
-    if (numbers := set(map(int, distinct))) != set(range(len(known))):
+    numbers, order = set(map(int, distinct)), config.numbered_classes
+    if order is None and numbers != set(range(len(known))):
         return None
-    log.warning(f"The labels 0 to {max(numbers)} in {origin} are taken for the classes in order, from {known[0]} on.")
-    return [known[int(cell)] for cell in cells]
+    if order is None and not config.is_lenient:
+        raise ClassOrderError(
+            f"{origin} has the labels 0 to {max(numbers)}, and nothing says which class each is. If they count the "
+            f"sorted names from {known[0]} on, as Caffe's lists do, set data.numbered_classes=sorted. Otherwise set it "
+            "to the names in their order."
+        )
+    listed = order if isinstance(order, tuple) else known
+    if max(numbers) >= len(listed):
+        raise ClassOrderError(
+            f"{origin} has the label {max(numbers)}, and data.numbered_classes stands for {len(listed)} classes, "
+            "counted from 0. Correct either."
+        )
+    return [listed[int(cell)] for cell in cells]
 
 
 def _devkit_ids(origin: Path) -> dict[int, str]:

@@ -33,4 +33,6 @@ class Reading(DataConfig):
     @property
     def other_columns(self) -> dict[str, str]:
         """Those that go with each image beside its label, by their key."""
-        return {key: name for key, name in (("group", self.group), ("folds", self.folds)) if isinstance(name, str)}
+        return {
+            key: name for key, name in (("group", self.group_column), ("folds", self.folds)) if isinstance(name, str)
+        }

@@ -1,23 +1,33 @@
 """Which format a file or a folder is in."""
 
 import gzip
+import os
 import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 from trainer.errors import UserError
 from trainer.utils import log, some_of
 from trainer.vision.decode import SIGNATURE
-from trainer.vision.formats import cifar, hdf5, hugging_face, idx, netcdf, npz, zips
+from trainer.vision.encoded import stamp_of
+from trainer.vision.formats import cifar, hdf5, hugging_face, idx, netcdf, npz, whole_tars, zips
 from trainer.vision.formats.described import Described
 from trainer.vision.formats.folder import open_folders
 from trainer.vision.formats.folder_roles import FolderRoles, find_roles, has_classes, plain_splits
-from trainer.vision.formats.listing import IMAGE_EXTENSIONS, entries_in, folders_in, has_images, image_folders
+from trainer.vision.formats.listing import (
+    IMAGE_EXTENSIONS,
+    entries_in,
+    folders_in,
+    has_images,
+    image_folders,
+    images_in,
+)
 from trainer.vision.formats.naming import only_one, split_in
+from trainer.vision.formats.other_tasks import check_is_for_classes
 from trainer.vision.formats.reading import FOLDERS, Reading
 from trainer.vision.formats.table import Finder, open_tables
 from trainer.vision.formats.table_text import NoListError, read_table
@@ -29,13 +39,13 @@ _OPENERS: dict[str, Callable[[Sequence[Path], Path | None, Reading], SplitOpener
     "CIFAR": cifar.open_cifar,
     "npz": npz.open_npz,
     "NetCDF": netcdf.open_netcdf,
-    "Parquet": partial(hugging_face.open_shards, "parquet"),
-    "WebDataset": partial(hugging_face.open_shards, "webdataset"),
+    "Parquet": hugging_face.open_parquet,
+    "WebDataset": whole_tars.open_tars,
     "HDF5": hdf5.open_hdf5,
 }
 _BY_NAME = {"npz": r"\.npz$", "NetCDF": r"\.(nc[345]?|cdf)$", "Parquet": r"\.parquet$", "HDF5": r"\.(h5|hdf5)$"}
 _BY_START = {"NetCDF": rb"CDF[\x01\x02\x05]|\x89HDF", "Parquet": rb"PAR1", "npz": rb"PK\x03\x04"}
-_MOST_DEPTH = 3
+_MOST_DEPTH, _FAR_LARGER = 3, 10
 
 
 def open_path(path: Path, config: Reading) -> SplitOpeners:
@@ -52,9 +62,11 @@ def open_path(path: Path, config: Reading) -> SplitOpeners:
     # A stray archive must not take the place of images.
     by_folders = any(has_classes(folders, config.known) for folders in roles.splits.values() or [roles.wrappers[-1:]])
     sets = on_top or ({} if by_folders else _sets_in(path, _MOST_DEPTH))
+    if not (sets or config.is_lenient):
+        check_is_for_classes(path, roles)
     if found := Described(path, roles, config).open(has_other_data=bool(sets)):
-        if unused := [file.name for files in sets.values() for file in files]:
-            log.warning(f"{path} is read as image files. To use {some_of(unused)}, name it in data.source.")
+        if unused := [file for files in sets.values() for file in files]:
+            _check_is_stray(unused, path, config)
         return found
     if len(sets) > 1:
         examples = ", ".join(f"{kind} ({files[0].name})" for kind, files in sets.items())
@@ -64,6 +76,18 @@ def open_path(path: Path, config: Reading) -> SplitOpeners:
     if not has_images(path) and (archives := sorted(file.name for file in path.glob("*.zip"))):
         raise UserError(f"{path} holds {some_of(archives)}, and no images. Name one in data.source, or unpack them.")
     return open_folders(roles, config)
+
+
+def _check_is_stray(files: list[Path], root: Path, config: Reading) -> None:
+    """An archive that is far larger than the images beside it is the set, and they are samples of it."""
+    size, names = sum(file.stat().st_size for file in files), some_of(file.name for file in files)
+    sums = accumulate(stamp_of(os.fsencode(image))[0] for image in images_in(str(root), quickly=True))
+    if not (config.is_lenient or any(_FAR_LARGER * total >= size for total in sums)):
+        raise UserError(
+            f"{root} holds {names}, and far fewer bytes in labelled image files. Name the one that is meant in "
+            "data.source, or leave the other out with data.exclude."
+        )
+    log.warning(f"{root} is read as image files. To use {names}, name it in data.source.")
 
 
 def _were_class_folders(root: Path, config: Reading) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from trainer.errors import UserError
 from trainer.storage import open_remote
-from trainer.storage.cache import cache_folder, locked_cache, short_hash
+from trainer.storage.cache import entry_folder, locked_cache
 from trainer.storage.connections import split_url
 from trainer.storage.eviction import make_room
 from trainer.storage.remote import RemoteStore, StoredObject
@@ -37,7 +37,7 @@ def copy_from_store(url: str, config: Reading, retry_seconds: float) -> Path:
         raise UserError(f"{url} is not of the form {root.removesuffix(bucket)}bucket/path. Correct it.")
     store = open_remote(root, retry_seconds)
     # One folder for each location, so that runs on different ones never wait for each other or remove each other's.
-    home = cache_folder(config) / "s3" / short_hash(f"{store.endpoint()} {bucket}/{key}")
+    home = entry_folder(config, "s3", f"{store.endpoint()} {bucket}/{key}")
     with locked_cache(home):
         copy = _Copy(store, home, bucket, config)
         # A listing is sorted, so an object with exactly this key comes first.

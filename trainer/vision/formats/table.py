@@ -15,6 +15,7 @@ from trainer.utils import log, some_of
 from trainer.utils.imports import without_collecting
 from trainer.vision.encoded import EncodedSource, Files
 from trainer.vision.formats import table_columns
+from trainer.vision.formats.exclusion import is_left_out_below
 from trainer.vision.formats.image_index import ImageIndex, as_written, looked_up
 from trainer.vision.formats.naming import SPLIT_NAMES, plain
 from trainer.vision.formats.numbered_labels import as_known
@@ -164,7 +165,8 @@ def _label_columns(table: Table, config: Reading, training: Table | None) -> tup
     if cells := known_classes_in(table, config):
         return ["label"], [cells]
     numbers = table_columns.label_columns(table, config)
-    return [table.header[number] if table.header else "target" for number in numbers], list(map(table.column, numbers))
+    unnamed = ["target"] if len(numbers) == 1 else [f"column_{number + 1}" for number in numbers]
+    return [table.header[number] for number in numbers] if table.header else unnamed, list(map(table.column, numbers))
 
 
 def known_classes_in(table: Table, config: Reading) -> list[str] | None:
@@ -178,7 +180,7 @@ def known_classes_in(table: Table, config: Reading) -> list[str] | None:
     free = table_columns.free_columns(table, config)
     may_count = table.header is None and len(free) == 1
     free = [at for at in free if not table.header or table_columns.may_be_labels(table.header[at])]
-    found = [cells for at in free if (cells := as_known(table.column(at), config.known, table.path, may_count))]
+    found = [cells for at in free if (cells := as_known(table.column(at), config, table.path, may_count))]
     # A box's corner may be a class's number by chance.
     found = [cells for cells in found if may_count or not all(map(str.isdigit, set(cells)))]
     return found[0] if len(found) == 1 else None
@@ -195,19 +197,21 @@ def _open(
             table = one.table
             read_text(table.path, config)  # it warns of an encoding, now that the table is known to be used
             names, columns = _label_columns(table, config, training or (first if table is not first else None))
+            root = str(one.finder.indexes[-1].root)
+            if config.exclude and not (rows := [row for row in rows if not is_left_out_below(located[row], root)]):
+                raise UserError(f"data.exclude leaves out every image of {table.path}. Change the pattern.")
             paths += [located[row] for row in rows]
             places += [(table, table.rows[row][0]) for row in rows]
             for number, column in enumerate(columns):
                 cells[number] += [column[row] for row in rows]
-            for key, number in table_columns.other_columns(table, config).items():
+            beside = table_columns.likely_groups(table, config, names) | table_columns.other_columns(table, config)
+            for key, number in beside.items():
                 others[key] += [table.rows[row][1][number] for row in rows]
         labels = table_columns.labels_in(list(cells.values()), names, places, config)
         if split == "train" and len(table_columns.free_columns(first, config)) > 1 and not config.label_columns:
             log.info(f"The labels are {some_of(names, 8)} in {first.path}. data.labels names others.")
         extra = {key: np.array(values) for key, values in others.items() if len(values) == len(paths)}
-        labels = labels._replace(
-            columns=extra, likely_group=None if config.group else table_columns.likely_group(first)
-        )
+        labels = labels._replace(columns=extra)
         files = Files(first.path, paths, part=split if len(parts[0][1]) < len(first.rows) else "train")
     return _without_repeats(EncodedSource(files, labels), files, labels, places.__getitem__)
 

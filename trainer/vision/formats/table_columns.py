@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainer.errors import UserError
-from trainer.utils import log, some_of
+from trainer.utils import some_of
 from trainer.vision.formats.naming import LABEL_NAMES, SPLIT_NAMES, named_as, plain, usual, words_of
 from trainer.vision.formats.reading import Reading
-from trainer.vision.formats.table_text import JSON_LINES, Table
+from trainer.vision.formats.table_text import JSON_LINES, Table, column_at
+from trainer.vision.groups import columns_beside
 from trainer.vision.labels import labels_from_array, labels_from_names
 from trainer.vision.source import Labels, UnlabelledError
 from trainer.vision.tags import labels_from_tags
@@ -20,12 +21,10 @@ _ALSO_LABELS = ("dx", "diagnosis", "tags", "tag", "grade", "breed", "findinglabe
 _NOT_LABELS = {"id", "index", "unnamed", "fold", "kfold", "width", "height", "url", "author", "photographer", "licence"}
 _NOT_LABELS |= {"license", "source", "date", "caption", "text", "md", "sha", "hash", "bytes", "format", "path", "note"}
 _NOT_LABELS |= {"notes", "comment", "comments", "remark", "remarks", "description", *SPLIT_NAMES}
-_GROUPS = re.compile(r"(patient|subject|lesion|study|case|person|slide|video|group)(id)?")
 _BITS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "0,0": 0, "1,0": 1, "false": 0, "true": 1, "no": 0, "yes": 1, "-1": -1}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _WITH_COMMA = re.compile(r"[+-]?(\d+|\d{1,3}([. ]\d{3})+),\d+([eE][+-]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", re.ASCII)
-_MANY_VALUES = 30
 
 
 def split_column(table: Table) -> int | None:
@@ -38,12 +37,16 @@ def split_column(table: Table) -> int | None:
 def other_columns(table: Table, config: Reading) -> dict[str, int]:
     """Those that data.group and data.folds name. A table for validation or tests need not have them."""
     names = [plain(name) for name in table.header or ()]
-    return {key: names.index(plain(name)) for key, name in config.other_columns.items() if plain(name) in names}
+    found = {key: names.index(plain(name)) for key, name in config.other_columns.items() if plain(name) in names}
+    at = column_at(config.group or "", table.header, table.width, table.path)
+    return found if at is None else found | {"group": at}
 
 
-def likely_group(table: Table) -> str | None:
-    named = [(number, name) for number, name in enumerate(table.header or ()) if _GROUPS.fullmatch(plain(name))]
-    return next((name for at, name in named if len({row[1][at] for row in table.rows}) < len(table.rows)), None)
+def likely_groups(table: Table, config: Reading, labels: Sequence[str]) -> dict[str, int]:
+    """Returns the columns that may hold groups, by their keys among a source's columns."""
+    free = {table.header[at]: at for at in free_columns(table, config)} if table.header else {}
+    found = columns_beside([name for name in free if plain(name) not in map(plain, labels)], config)
+    return {key: free[name] for key, name in found.items()}
 
 
 def free_columns(table: Table, config: Reading) -> list[int]:
@@ -57,6 +60,13 @@ def may_be_labels(name: str) -> bool:
 
 def named_label_columns(table: Table, config: Reading) -> list[int]:
     """Those that data.labels, a usual name or their zeros and ones show to be the labels. Empty if there are none."""
+    places = [column_at(name, table.header, table.width, table.path) for name in config.label_columns]
+    if places and None not in places:
+        if table.images in places:
+            raise UserError(
+                f"Column {table.images + 1} of {table.path} has the images. Set {_by_number(table, config)}"
+            )
+        return [at for at in places if at is not None]
     if table.header is None:
         return []
     where, free = str(table.path), {table.header[number]: number for number in reversed(free_columns(table, config))}
@@ -78,14 +88,15 @@ def named_label_columns(table: Table, config: Reading) -> list[int]:
 
 def label_columns(table: Table, config: Reading) -> list[int]:
     free, header = free_columns(table, config), table.header
-    if header is None:
-        if len(free) > 1 or config.images or config.label_columns:
-            raise UserError(
-                f"{table.path} has no header to tell its columns by. Add one, with `path` and `label` in it."
-            )
-        return free
     if named := named_label_columns(table, config):
         return named
+    if header is None:
+        if len(free) > 1 or not (config.images or "0").isdigit() or config.label_columns:
+            raise UserError(
+                f"{table.path} has no header to tell its columns by. Add one, with `path` and `label` in it. "
+                f"Or set {_by_number(table, config)}"
+            )
+        return free
     if len(free) == 1:
         return [] if re.search(r"(^|[ _.-])(id|index)$", header[free[0]].lower()) else free
     likely = [number for number in free if may_be_labels(header[number])]
@@ -101,6 +112,11 @@ def label_columns(table: Table, config: Reading) -> list[int]:
         f"Which column of {table.path} has the labels? Set data.labels to one of "
         f"{some_of((header[number] for number in free), 12)}, or to a list of them."
     )
+
+
+def _by_number(table: Table, config: Reading) -> str:
+    examples = (f"{at + 1} (such as {table.start[0][1][at]})" for at in free_columns(table, config))
+    return f"data.labels to the number of the labels' column, counted from 1: {some_of(examples, 12)}."
 
 
 def _are_numbers(cells: Sequence[str]) -> bool:
@@ -135,20 +151,7 @@ def labels_in(
         return _from_several(columns, names, places, kind)
     if kind == "regression" or (kind == "auto" and are_fractions(first[:: len(first) // 5000 + 1])):
         return Labels(_numbers(first, places, kind)[:, None], names, declared=True)
-    labels = labels_from_names(first, where)
-    if (
-        kind == "auto"
-        and (odd := [name for name in labels.classes if not _NUMBER.fullmatch(name)])
-        and _are_numbers(first[:5000])
-    ):
-        log.warning(f"Most labels in {where} are numbers, and these are taken for classes too: {some_of(odd)}.")
-    is_count = kind == "auto" and len(labels.classes) > _MANY_VALUES and plain(names[0]) not in (*LABEL_NAMES, "")
-    if is_count and not config.known and _are_numbers(labels.classes):
-        log.warning(
-            f"The {len(labels.classes):,} numbers in {names[0]} are taken for classes. Set task.kind to regression "
-            "if they are amounts, or to multiclass for this."
-        )
-    return labels
+    return labels_from_names(first, where)._replace(column=names[0])
 
 
 def _from_several(columns: list[list[str]], names: list[str], places: Sequence[tuple[Table, int]], kind: str) -> Labels:

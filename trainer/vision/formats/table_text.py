@@ -42,10 +42,14 @@ class Table:
     images: int  # the column that names them
     read_rows: Callable[[], Iterator[Row]]
 
+    @property
+    def width(self) -> int:
+        return len(self.header or self.start[0][1])
+
     @cached_property
     def rows(self) -> list[Row]:
         """Each has as many cells as the header."""
-        rows, width = list(self.read_rows()), len(self.header or self.start[0][1])
+        rows, width = list(self.read_rows()), self.width
         for line, cells in rows:
             if len(cells) != width:
                 if any(cells[width:]):
@@ -63,6 +67,15 @@ class Table:
 
     def fault(self, line: int, text: str) -> UserError:
         return UserError(f"{self.path}, line {line}: {text}.")
+
+
+def column_at(name: str, header: list[str] | None, width: int, path: Path) -> int | None:
+    """Returns the column that a number stands for, counted from 1, unless the header has it as a name."""
+    if not (name.isascii() and name.isdigit()) or name in (header or ()):
+        return None
+    if not 1 <= int(name) <= width:
+        raise UserError(f"{path} has no column {name}. Give a name, or a number from 1 to {width}.")
+    return int(name) - 1
 
 
 def read_text(path: Path, config: Reading, warn: bool = True) -> str:
@@ -148,7 +161,7 @@ def _delimited(text: str, path: Path, config: Reading, names_image: Callable[[st
         start = [row for row in rows if not _is_remark(row[1])] or rows
         return Table(path, delimiter, header, start, _image_column(header, start, path, config, names_image), read_rows)
 
-    wanted = (plain(config.images),) if config.images else _PATH_NAMES
+    wanted = (plain(config.images),) if config.images and not config.images.isdigit() else _PATH_NAMES
     tries = {one: list(islice(_cells(text[:_LOOKED_AT], one, None), _MOST_ROWS_ABOVE)) for one in _DELIMITERS}
     # Names and labels may hold the other delimiters, so the one that sets the most paths apart is tried first.
     tries = dict(sorted(tries.items(), key=lambda item: -sum(len(c) > 1 and has_image(c) for _, c in item[1])))
@@ -201,6 +214,8 @@ def _image_column(
 ) -> int:
     """The one that names the most images. A label or a row's number may be some file's name by chance."""
     width = len(header or rows[0][1])
+    if (named := column_at(config.images or "", header, width, path)) is not None:
+        return named
     counts = [sum(map(names_image, {cells[at] for _, cells in rows if at < len(cells)})) for at in range(width)]
     if header is None:
         return counts.index(max(counts))

@@ -1,7 +1,8 @@
-"""Reading tar files, plain or gzipped, within the limits. Nothing is ever unpacked onto the disk."""
+"""Reading tar files, plain or gzipped, within the limits. No member is ever extracted."""
 
 import gzip
 import io
+import shutil
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -9,8 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from trainer.config.schema import DataConfig
 from trainer.errors import UserError
 from trainer.utils import first_line
+from trainer.vision.formats.zips import unpacked_once
 from trainer.vision.limits import Unpacking, check_expansion
 
 _CHUNK = 1 << 20
@@ -46,3 +49,20 @@ def members_of(path: Path) -> Iterator[tuple[str, bytes]]:
             check_expansion(path, member.offset_data + member.size)
             if member.isfile() and (file := archive.extractfile(member)):
                 yield member.name, file.read()
+
+
+def as_plain_tar(path: Path, config: DataConfig) -> Path:
+    """Returns the tar itself, or a copy in the cache if it is gzipped."""
+    with path.open("rb") as file:
+        is_packed = file.read(2) == b"\x1f\x8b"
+    if not is_packed:
+        check_whole(path)
+        return path
+
+    def unzip(folder: Path) -> None:
+        folder.mkdir()
+        check_whole(path)
+        with _unpacked(path) as stream, (folder / "plain").open("wb") as plain:
+            shutil.copyfileobj(stream, plain, _CHUNK)
+
+    return unpacked_once(path, config, unzip) / "plain"

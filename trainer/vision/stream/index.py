@@ -12,15 +12,16 @@ from pydantic import BaseModel
 
 from trainer.data.targets import Kind
 from trainer.errors import UserError
-from trainer.storage.cache import CacheError, cache_folder, hold_if_possible, locked_cache, short_hash
+from trainer.storage.cache import CacheError, entry_folder, hold_if_possible, locked_cache, short_hash
 from trainer.storage.remote import StoredObject
 from trainer.utils import ProgressLog, atomic_write, log
 from trainer.vision.formats.reading import Reading
+from trainer.vision.formats.webdataset import EvictedError, Fields
 from trainer.vision.labels import distinct_names
 from trainer.vision.source import UnlabelledError
-from trainer.vision.stream.labels import are_sorted, classes_seen, kind_of_values
+from trainer.vision.stream.labels import are_sorted, classes_seen, kind_of_values, names_in, no_label
 from trainer.vision.stream.parquet import ParquetShard
-from trainer.vision.stream.shards import EvictedError, Fields, Shard, ShardReader, fields_of_tar
+from trainer.vision.stream.shards import Shard, ShardReader
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -39,6 +40,9 @@ class Index(BaseModel):
     classes: list[str]  # empty if training's were given
     declared: list[str] | None = None
     is_sorted: bool = False
+    # From version 4.
+    own_lists: dict[int, list[str]] = {}  # the classes that a file declares, by its number, if they differ
+    present: int | None = None  # how many classes have a sample, if every label was read
 
     def shards(self, files: Sequence[StoredObject]) -> tuple[list[Shard], np.ndarray]:
         """Those that have samples, and how many."""
@@ -71,17 +75,13 @@ def find_index(
     """With the key that a run records it under."""
     key = short_hash(
         f"{version_of(files)} {config.images} {config.labels} {config.screen is True} {bool(config.known)}"
+        + " 4" * (not config.is_lenient)
     )
     if key in recorded and config.kind in ("auto", recorded[key]["kind"]):
         return key, Index(**recorded[key])
     # Without an ETag, the same names and sizes may hold other samples.
     is_versioned = all(one.etag for one in files) or "/resolve/" in files[0].key
-    path = (
-        cache_folder(config)
-        / "indexes"
-        / short_hash(f"{reader.client.locate(files[0].key)} {key} {config.kind}")
-        / "v1.json"
-    )
+    path = entry_folder(config, "indexes", f"{reader.client.locate(files[0].key)} {key} {config.kind}") / "v1.json"
     hold_if_possible(path.parent)
     with suppress(OSError, ValueError):
         return key, Index.model_validate_json(path.read_bytes())
@@ -116,7 +116,9 @@ def _of_tars(reader: ShardReader, files: list[StoredObject], config: Reading) ->
         while True:
             with closing(reader.open(shard := shards[number])) as opened, suppress(EvictedError):
                 if not reader.fields.labels and opened.samples:
-                    fields[number] = fields_of_tar(opened, reader.name(shard), config)
+                    if len(labels := opened.label_fields(config)) > 1:
+                        raise UserError("A stream has one field of labels. Name one, or set data.stream=false.")
+                    fields[number] = Fields(opened.image_field(config), labels[0])
                     return []
                 sample_sizes.extend(
                     sum(size for _, size in members.values()) for members in opened.samples[:1000] if number in probes
@@ -157,9 +159,17 @@ def _of_parquet(reader: ShardReader, files: list[StoredObject], config: Reading)
     if labels is None:
         raise UnlabelledError(f"{reader.client.locate(files[0].key)} has no column known as labels. Set data.labels.")
     reader.fields, declared = Fields(images, labels), declared and distinct_names(declared)
-    groups = in_parallel(
-        lambda one: ParquetShard(reader.client, one).row_groups(), files, _RANGES_AT_ONCE, "reading footers"
-    )
+
+    def footer(file: StoredObject) -> tuple[list[tuple[int, int]], list[str] | None]:
+        names = (shard := ParquetShard(reader.client, file)).classes_of(reader.fields.labels)
+        return shard.row_groups(), names and distinct_names(names)
+
+    groups, lists = zip(*in_parallel(footer, files, _RANGES_AT_ONCE, "reading footers"), strict=True)
+    own_lists = {} if config.is_lenient else {n: names for n, names in enumerate(lists) if names != declared}
+    if own_lists and None in lists:
+        raise UserError(
+            f"Only some shards beside {reader.client.locate(files[0].key)} name their classes. Write all alike."
+        )
     places = [
         (one, number) for one, own in zip(files, groups, strict=True) for number, (rows, _) in enumerate(own) if rows
     ]
@@ -180,7 +190,11 @@ def _of_parquet(reader: ShardReader, files: list[StoredObject], config: Reading)
     index = _described(reader, seen, len(places), config, declared)
     assert index
     counts, sizes = ([[group[part] for group in own] for own in groups] for part in (0, 1))
-    return index.model_copy(update={"counts": counts, "sizes": sizes})
+    index = index.model_copy(update={"counts": counts, "sizes": sizes})
+    if own_lists:
+        classes = list(dict.fromkeys(name for names in lists for name in names))
+        return index.model_copy(update={"own_lists": own_lists, "classes": classes, "present": None})
+    return index
 
 
 def _described(
@@ -191,6 +205,9 @@ def _described(
     kind = kind_of_values(
         [label for labels in by_shard for label in labels], config.kind, reader.client.root or "The data"
     )
+    names = {name for labels in by_shard for label in labels for name in names_in(label)}
+    if kind == "multiclass" and declared and "-1" in names and not config.is_lenient:
+        raise no_label(f"A sample in {reader.client.root or 'the shards'}")
     classes: list[str] | None = [reader.fields.labels] if kind == "regression" else declared or []
     if not (classes or config.known) and (classes := classes_seen(by_shard, len(seen) == shards)) is None:
         return None
@@ -203,4 +220,5 @@ def _described(
         classes=classes or [],
         declared=declared,
         is_sorted=is_sorted,
+        present=len(names) if len(seen) == shards else None,
     )

@@ -3,7 +3,8 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -71,11 +72,18 @@ def are_sorted(by_shard: Sequence[Sequence[Any]]) -> bool:
     return bool(within > 1.5 * across + 0.02)
 
 
-class Encoder:
-    """`declared` are the names that a file's whole numbers index."""
+def no_label(where: str) -> UserError:
+    return UserError(f"{where} has no label, or a negative one. Label or remove such images.")
 
-    def __init__(self, kind: Kind, classes: list[str], numbers: dict[str, int], declared: list[str] | None) -> None:
-        self.kind, self.classes, self._numbers, self._declared = kind, classes, numbers, declared
+
+class Encoder:
+    """`key` gives all spellings of a class the same result."""
+
+    def __init__(
+        self, kind: Kind, classes: list[str], numbers: Mapping[str, int], key: Callable[[str], str], leniently: bool
+    ) -> None:
+        self.kind, self.classes, self.key, self.leniently = kind, classes, key, leniently
+        self._numbers = {key(name): number for name, number in numbers.items()}
 
     @cached_property
     def blank(self) -> np.ndarray:
@@ -83,27 +91,29 @@ class Encoder:
             return np.zeros((), np.int64)
         return np.zeros(len(self.classes), np.float64 if self.kind == "regression" else np.uint8)
 
-    def __call__(self, value: Any, where: str) -> np.ndarray | int | None:
-        """None for a sample without a label."""
-        if value is None or (self._declared and value == -1):
+    def __call__(self, value: Any, where: str, declared: list[str] | None) -> np.ndarray | int | None:
+        """None for a sample without a label. `declared` are the names that its file's whole numbers index."""
+        if self.kind == "multiclass" and value == -1 and "-1" not in self._numbers and not self.leniently:
+            raise no_label(where)
+        if value is None or (declared and value == -1):
             return None
         if self.kind == "regression":
+            with suppress(ValueError):
+                value = float(value) if isinstance(value, str) and not self.leniently else value
             is_number = isinstance(value, int | float) and math.isfinite(value)
             return np.array([value], np.float64) if is_number else None
         if self.kind == "multilabel" and isinstance(value, str):
             raise UserError(f"{where} has its tags as text, and a stream takes lists. Set data.stream=false.")
         names = names_in(value)
-        if self._declared:
-            names = [
-                self._declared[int(name)] if name.isdigit() and int(name) < len(self._declared) else name
-                for name in names
-            ]
-        if unknown := [name for name in names if name not in self._numbers]:
+        if declared:
+            names = [declared[int(name)] if name.isdigit() and int(name) < len(declared) else name for name in names]
+        if unknown := [name for name in names if self.key(name) not in self._numbers]:
             raise UserError(
                 f"{where} has the label {unknown[0]}, which is not among the {len(self.classes):,} classes. If they "
                 "were judged from a few shards, start a new run with data.screen=true, which reads all."
             )
+        numbers = [self._numbers[self.key(name)] for name in names]
         if self.kind == "multiclass":
-            return self._numbers[names[0]] if len(names) == 1 else None
-        (row := self.blank.copy())[[self._numbers[name] for name in names]] = 1
+            return numbers[0] if len(numbers) == 1 else None
+        (row := self.blank.copy())[numbers] = 1
         return row

@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ from trainer.storage import SCHEMES
 from trainer.storage.cache import cache_folder
 from trainer.storage.connections import split_url
 from trainer.storage.eviction import entries, free_bytes
-from trainer.storage.objects import ObjectClient
+from trainer.storage.objects import CHECK_THE_URL, ObjectClient
 from trainer.storage.remote import StoredObject
 from trainer.utils import first_line, some_of
 from trainer.vision.formats import hugging_face
+from trainer.vision.formats.exclusion import excluding, is_left_out, is_left_out_below
 from trainer.vision.formats.listing import IMAGE_EXTENSIONS
 from trainer.vision.formats.naming import expanded, files_by_split, is_clutter, split_in
 from trainer.vision.formats.reading import Reading
@@ -38,7 +40,8 @@ def shards_to_stream(location: str, config: Reading, retry_seconds: float) -> Li
     if not (must := config.stream is True or has_no_other_reader) and config.stream is False:
         return None
     try:
-        listing = _listed(location, config, retry_seconds if must else 0, is_pattern, must)
+        with excluding(config):
+            listing = _listed(location, config, retry_seconds if must else 0, is_pattern, must)
     except TrainerError:
         if must:
             raise
@@ -73,7 +76,9 @@ def _listed(location: str, config: Reading, retry_seconds: float, is_pattern: bo
     shards = [
         one
         for one in found
-        if _SHARD.search(one.key) and not any(map(is_clutter, one.key.removeprefix(folder).split("/")))
+        if _SHARD.search(one.key)
+        and not any(map(is_clutter, one.key.removeprefix(folder).split("/")))
+        and not is_left_out_below(one.key, folder)
     ]
     # Some sets have a Parquet file of facts beside each tar.
     shards = [one for one in shards if not one.key.lower().endswith(".parquet")] or shards
@@ -94,10 +99,11 @@ def _local_shards(path: Path, is_pattern: bool, must: bool) -> list[Path]:
     if not path.is_dir():
         return [path] * path.is_file()
     found = []
-    for name in path.rglob("*"):
-        if name.name.lower().endswith(IMAGE_EXTENSIONS) and not must:  # a folder of images may have millions
-            return []
-        found += [name] if _SHARD.search(name.name) and name.is_file() else []
+    for folder, inner, files in os.walk(path):
+        inner[:] = [name for name in inner if not is_left_out(f"{folder}/{name}", is_folder=True)]
+        if not must and any(name.lower().endswith(IMAGE_EXTENSIONS) for name in files):
+            return []  # a folder of images may have millions
+        found += [file for name in files if _SHARD.search(name) and (file := Path(folder, name)).is_file()]
     return sorted(found)
 
 
@@ -121,7 +127,8 @@ def _in_store(client: ObjectClient, key: str, is_pattern: bool, must: bool) -> l
         by_key = {one.key: one for one in listed}
         described = {name: by_key.get(name) for name in names}
     if absent := [name for name, one in described.items() if one is None]:
-        raise UserError(f"There is nothing at {client.locate(absent[0])}. Check the URL.")
+        fix = CHECK_THE_URL if client.root.startswith("http") else "Check the URL."
+        raise UserError(f"There is nothing at {client.locate(absent[0])}. {fix}")
     return [one for one in described.values() if one]
 
 

@@ -1,7 +1,6 @@
 """Reading a Parquet file's row groups from a store, by their byte ranges."""
 
 import io
-import json
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from trainer.errors import UserError
 from trainer.storage.objects import ObjectClient
 from trainer.storage.remote import StoredObject
 from trainer.utils import first_line, some_of
+from trainer.vision.formats.hugging_face import declared_classes
 from trainer.vision.formats.naming import IMAGE_NAMES, LABEL_NAMES, named_as, usual
 from trainer.vision.formats.reading import Reading
 from trainer.vision.limits import FREE_EXPANSION, MOST_EXPANSION
@@ -94,9 +94,7 @@ class ParquetShard:
                 f"To stream {self._where}, set data.images to a column of encoded images. "
                 f"It has {some_of(schema.names, 12)}."
             )
-        features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
-        items = {name: one[0] if isinstance(one, list) else one.get("feature", one) for name, one in features.items()}
-        declared = {name: one["names"] for name, one in items.items() if one.get("_type") == "ClassLabel"}
+        declared = declared_classes(schema)
         others = [name for name in schema.names if name != images]
         if config.label_array:
             labels: str | None = named_as(config.label_array, others, "data.labels", self._where)
@@ -107,6 +105,13 @@ class ParquetShard:
                 else usual(declared or others, LABEL_NAMES, "data.labels", self._where)
             )
         return images, labels, declared.get(labels or "")
+
+    @property
+    def column_names(self) -> list[str]:
+        return self._metadata.schema.to_arrow_schema().names
+
+    def classes_of(self, column: str) -> list[str] | None:
+        return declared_classes(self._metadata.schema.to_arrow_schema()).get(column)
 
     def read(self, group: int, columns: list[str]) -> list[list[Any]]:
         from pyarrow import parquet

@@ -11,7 +11,8 @@ from trainer.distributed.launch.placement import placement
 from trainer.errors import TrainerError
 from trainer.storage.shard_cache import NoRoomError
 from trainer.utils import log
-from trainer.vision.stream.shards import EvictedError, OpenShard, Shard, ShardReader
+from trainer.vision.formats.webdataset import EvictedError
+from trainer.vision.stream.shards import OpenShard, Shard, ShardReader
 
 T = TypeVar("T")
 _REQUESTS_AHEAD, _FETCHES_AT_ONCE, _LEAST_AHEAD = 1024, 8, 4

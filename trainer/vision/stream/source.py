@@ -10,10 +10,11 @@ import numpy as np
 
 from trainer.config import Config
 from trainer.config.plan import batch_size_for
+from trainer.config.schema import DataConfig
 from trainer.data.sampler import Request, Sampler, ShardSampler
 from trainer.errors import UserError
-from trainer.storage.cache import cache_folder, short_hash
-from trainer.storage.eviction import SHARDS, cache_limit, entries, make_room
+from trainer.storage.cache import SHARDS, cache_folder, entry_folder, short_hash
+from trainer.storage.eviction import cache_limit, entries, make_room
 from trainer.storage.remote import StoredObject
 from trainer.storage.shard_cache import ShardCache
 from trainer.utils import log
@@ -21,7 +22,9 @@ from trainer.utils.seeding import Stream, derive, permutation
 from trainer.vision.decode import PLAIN, Decoding
 from trainer.vision.encoded import EncodedSource, InMemory
 from trainer.vision.formats.reading import Reading
-from trainer.vision.source import MOST_REPLACEMENTS, Labels, Source, SplitOpeners, evenly_spaced
+from trainer.vision.source import MOST_REPLACEMENTS, Labels, Source, SplitOpeners, digest_of, evenly_spaced
+from trainer.vision.spellings import class_key, unify_spellings
+from trainer.vision.stream.catalogue import Catalogue, read_catalogue
 from trainer.vision.stream.index import Index, at_once, find_index, in_parallel, probed, version_of
 from trainer.vision.stream.labels import Encoder
 from trainer.vision.stream.listing import Listing
@@ -39,14 +42,15 @@ def open_streams(listing: Listing, config: Reading, recorded: Mapping[str, Any])
     limit = cache_limit(config, entries(cache_folder(config)))
     room = make_room(config, min(limit, sum(one.size for one in files)), without=SHARDS)
     least = min(limit, _ALL_BUT_A_FEW * max(one.size for one in files))
-    cache = ShardCache(cache_folder(config) / SHARDS, max(room, least))
+    cache = ShardCache(entry_folder(config, SHARDS), max(room, least))
 
     def open_split(own: list[StoredObject]) -> Source:
         """Training is opened first, and its classes are then those of the others."""
         nonlocal config
-        reader = ShardReader(listing.client, cache)
+        reader = ShardReader(listing.client, cache, config.is_lenient)
         key, index = find_index(reader, own, config, recorded)
-        source = StreamedSource(reader, own, index, list(config.known), {key: index.model_dump(mode="json")})
+        source = StreamedSource(reader, own, key, index, config)
+        unify_spellings(source, config, config.known)
         config = config.model_copy(update={"known": tuple(source.classes), "kind": source.kind})
         return source
 
@@ -61,20 +65,29 @@ class StreamedSource(Source):
         self,
         reader: ShardReader,
         files: Sequence[StoredObject],
+        key: str,
         index: Index,
-        known: list[str],
-        recorded: dict[str, Any],
+        config: Reading,
     ) -> None:
-        self._reader, self._version, self.index, self.recorded = reader, version_of(files), index, recorded
+        self._reader, self._version, self.index, self._key = reader, version_of(files), index, key
+        self._files, self.label_column, self.classes_declared = files, index.fields.labels, bool(index.declared)
+        self._own_lists = {files[number]: names for number, names in index.own_lists.items()}
+        self._rows: list[np.ndarray] | None = None  # of each shard, if this is one side of a hold-out
+        self.classes_present = index.present
         reader.fields, self.lanes = index.fields, 1
         shards, counts = index.shards(files)
         if not shards:
             raise UserError(f"{reader.client.locate(files[0].key)} holds no images. Write the shards again.")
         self._probed = [shards[number] for number in probed(len(shards))]
         self._surplus: dict[int, int] = {}
-        classes = index.classes or known
-        self._encoder = Encoder(index.kind, classes, {name: n for n, name in enumerate(classes)}, index.declared)
+        classes = index.classes or list(config.known)
+        numbers = {name: number for number, name in enumerate(classes)}
+        self._encoder = Encoder(index.kind, classes, numbers, class_key(config), config.is_lenient)
         self._use(shards, counts)
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        return {self._key: self.index.model_dump(mode="json")}
 
     def _use(self, shards: list[Shard], counts: np.ndarray) -> None:
         self.shards, self.sizes, self._starts = shards, counts, np.cumsum(counts) - counts
@@ -93,7 +106,7 @@ class StreamedSource(Source):
         vars(self).update(state, labels=np.broadcast_to(blank, (int(state["sizes"].sum()), *blank.shape)))
 
     def renumber(self, classes: list[str], numbers: Mapping[str, int]) -> None:
-        self._encoder = Encoder(self.index.kind, classes, dict(numbers), self.index.declared)
+        self._encoder = Encoder(self.index.kind, classes, numbers, self._encoder.key, self._encoder.leniently)
         self._use(self.shards, self.sizes)
 
     def counts(self) -> np.ndarray:
@@ -105,8 +118,38 @@ class StreamedSource(Source):
         if "_sample" in vars(self):
             self._sample.decode_with(decoding)
 
-    def held_out(self, share: float) -> tuple["StreamedSource", "StreamedSource"]:
-        """Whole shards, or each validation would read all. Those that were probed stay in training."""
+    def listed(self, config: DataConfig) -> Source:
+        """Also corrects the shards' counts, which may have been judged from a few."""
+        found = read_catalogue(self._reader, self.shards, self.decoding, config)
+        counts = np.array([len(one.labels) for one in found])
+        if self._rows is None and (counts != self.sizes).any():
+            actual = {shard.stored: int(count) for shard, count in zip(self.shards, counts, strict=True)}
+            self.index = self.index.model_copy(update={"counts": [[actual.get(one, 0)] for one in self._files]})
+            found = [one for one in found if one.labels]
+            self._use(*self.index.shards(self._files))
+            self._probed = [shard for shard in self._probed if shard in self.shards] or self.shards[:1]
+        labels = [
+            self._label(shard, value, row)
+            for shard, one in zip(self.shards, found, strict=True)
+            for row, value in enumerate(one.labels)
+        ]
+        starts = np.cumsum([0, *(len(one.labels) for one in found)])
+        own = np.concatenate([s + rows for s, rows in zip(starts, self._rows, strict=False)]) if self._rows else None
+        return Catalogue(self, found, labels, own, config)
+
+    def divided(self, held: np.ndarray) -> tuple[Source, Source]:
+        parts = []
+        for marks in (~held, held):
+            rows = [np.flatnonzero(own) for own in np.split(marks, self._starts[1:])]
+            parts.append(part := copy(self))
+            part._surplus, part._rows, part.classes_present = {}, [own for own in rows if len(own)], None
+            shards = [shard for shard, own in zip(self.shards, rows, strict=True) if len(own)]
+            part._use(shards, np.array([len(own) for own in part._rows]))
+            part._probed = [shard for shard in self._probed if shard in shards] or shards[:1]
+        return parts[0], parts[1]
+
+    def with_shards_held_out(self, share: float) -> tuple["StreamedSource", "StreamedSource"]:
+        """The hold-out of a run of version 3 or earlier. The shards that were probed stay in training."""
         if len(self.shards) < 2:
             raise UserError(
                 "A hold-out of a stream is whole shards, and there is one. Give data.val, or set data.holdout=0."
@@ -121,14 +164,14 @@ class StreamedSource(Source):
             part._surplus = {}
             part._use([self.shards[number] for number in numbers], self.sizes[numbers])
             part._probed = [shard for shard in self._probed if shard in part.shards] or part.shards[:1]
-        if self.index.is_sorted:
-            log.warning("The hold-out is whole shards, and so lacks some classes, as training may. Give data.val.")
         return parts[0], parts[1]
 
     def sampler(self, config: Config) -> Sampler:
         """Its lanes follow from the number of shards alone, never from the cache or the layout."""
         if (lanes := config.data.mix_shards) == "auto":
             lanes = min(_MOST_LANES, 2 ** int(np.log2(max(_LEAST_LANES, len(self.shards) / _SHARDS_FOR_A_LANE))))
+            if self.index.is_sorted and not config.data.is_lenient:  # or a batch would have few classes
+                lanes = len(self.shards)
         batch = batch_size_for(config.train, len(self))
         self.lanes = min(lanes, batch)
         if self.index.is_sorted and self.lanes < min(len(self.shards), batch):
@@ -173,9 +216,9 @@ class StreamedSource(Source):
     def _read(self, number: int, indices: list[int], opened: OpenShard) -> list[tuple[bytes | str, Any]]:
         """Each sample's image and label, or the reason why it has none."""
         shard, count, found = self.shards[number], len(opened.samples), list[tuple[bytes | str, Any]]()
-        if count > self.sizes[number]:
+        if count > self.sizes[number] and self._rows is None:
             self._surplus[number] = count
-        for row in (index - int(self._starts[number]) for index in indices):
+        for row in (self._row_of(number, index) for index in indices):
             if row >= count:
                 found.append(
                     (
@@ -184,12 +227,20 @@ class StreamedSource(Source):
                     )
                 )
                 continue
-            label = self._encoder(self._reader.label(shard, opened, row), f"{self._reader.name(shard)}[{row}]")
+            label = self._label(shard, self._reader.label(shard, opened, row), row)
             image = "it has no label" if label is None else self._reader.image(shard, opened, row)
             found.append(
                 ("it has no image" if image is None else image, self._encoder.blank if label is None else label)
             )
         return found
+
+    def _row_of(self, number: int, index: int) -> int:
+        place = index - int(self._starts[number])
+        return place if self._rows is None else int(self._rows[number][place])
+
+    def _label(self, shard: Shard, value: Any, row: int) -> Any:
+        declared = self._own_lists.get(shard.stored, self.index.declared)
+        return self._encoder(value, f"{self._reader.name(shard)}[{row}]", declared)
 
     def left_out_beside(self, indices: np.ndarray) -> list[tuple[str, str]]:
         reason = "its shard has more samples than the others (data.screen=true counts each shard's)"
@@ -232,12 +283,13 @@ class StreamedSource(Source):
 
     def name(self, index: int) -> str:
         number = int(self._starts.searchsorted(index, "right")) - 1
-        return f"{self._reader.name(self.shards[number])}[{index - self._starts[number]}]"
+        return f"{self._reader.name(self.shards[number])}[{self._row_of(number, index)}]"
 
     @cached_property
     def fingerprint(self) -> str:
         shards = [(shard.stored.key.rpartition("/")[2], shard.group) for shard in self.shards]
-        return short_hash(f"{self._version} {shards} {self.sizes.tolist()} {self.classes} {self.index.fields}")
+        rows = "" if self._rows is None else digest_of(np.concatenate(self._rows).astype("<i8").tobytes())
+        return short_hash(f"{self._version} {shards} {self.sizes.tolist()} {self.classes} {self.index.fields}{rows}")
 
     def content(self) -> bytes:
         return self._version.encode()

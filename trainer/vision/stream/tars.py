@@ -4,31 +4,72 @@ import io
 import os
 import re
 import tarfile
-from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 
 _BLOCK = tarfile.BLOCKSIZE
 _END = bytes(_BLOCK)
 _PAX_FIELD = re.compile(rb"\d+ (path|size)=([^\n]*)\n")
-
-# By the ending of its name, such as jpg or cls: where each of a sample's files starts, and its size.
-Members: TypeAlias = dict[str, tuple[int, int]]
+_MOST_LONE = 0.25
 
 
-def samples_in(descriptor: int) -> Iterator[Members]:
-    """Files that follow each other and share a name up to its first dot are a sample. Raises ValueError for a fault."""
-    key, members = None, Members()
-    for name, start, size in _files(descriptor):
-        folder, _, base = name.rpartition("/")
-        stem, _, ending = base.partition(".")
-        if not (stem and ending) or "__MACOSX" in folder:
-            continue
-        if (folder, stem) != key and members:
-            yield members
-            members = {}
-        key, members[ending.lower()] = (folder, stem), (start, size)
-    if members:
-        yield members
+class Members(dict[str, tuple[int, int]]):
+    """Has where each of a sample's files starts, and its size, by the ending of its name, such as jpg or cls."""
+
+    def __init__(self, key: str, places: dict[str, tuple[int, int]]) -> None:
+        super().__init__(places)
+        self.key = key
+
+
+class AmbiguousKeyError(Exception):
+    """Several samples have this key, and their files are not in an order that tells which belong together."""
+
+
+def samples_in(descriptor: int, leniently: bool = False) -> list[Members]:
+    """Returns each sample's files, which share a key in their names. Raises ValueError for a fault.
+
+    `leniently` reads as runs of version 3 and earlier did.
+    """
+    files = [file for file in _files(descriptor) if "__MACOSX" not in file[0] and _is_named(file[0])]
+    if leniently:
+        runs = groupby(files, lambda file: _at_first_dot(file[0])[0])
+        return [Members(key, {_at_first_dot(name)[1]: (start, size) for name, start, size in own}) for key, own in runs]
+    # WebDataset's keys end at the first dot, as in 1.left.jpg. But a key may have dots itself, as in a.1.jpg.
+    samples = _grouped(files, _at_last_dot)
+    lone = sum(len(members) == 1 for members in samples)  # a few may just lack a file
+    return samples if _MOST_LONE * len(samples) > lone else _grouped(files, _at_first_dot)
+
+
+def _is_named(name: str) -> bool:
+    stem, _, ending = name.rpartition("/")[2].partition(".")
+    return bool(stem and ending)
+
+
+def _at_first_dot(name: str) -> tuple[str, str]:
+    dot = name.index(".", name.rfind("/") + 1)
+    return name[:dot], name[dot + 1 :].lower()
+
+
+def _at_last_dot(name: str) -> tuple[str, str]:
+    key, _, ending = name.rpartition(".")
+    return key, ending.lower()
+
+
+def _grouped(files: list[tuple[str, int, int]], cut: Callable[[str], tuple[str, str]]) -> list[Members]:
+    """A sample's files need not follow each other. A name that comes again begins another sample."""
+    samples, latest, repeated = list[Members](), dict[str, Members](), set[str]()
+    for name, start, size in files:
+        key, ending = cut(name)
+        if key not in latest or ending in latest[key]:
+            repeated.update([key] if key in latest else [])
+            latest[key] = Members(key, {})
+            samples.append(latest[key])
+        latest[key][ending] = start, size
+    counts: dict[str, int] = {}
+    for members in samples if repeated else ():
+        if members.key in repeated and counts.setdefault(members.key, len(members)) != len(members):
+            raise AmbiguousKeyError(members.key)
+    return samples
 
 
 def _files(descriptor: int) -> Iterator[tuple[str, int, int]]:

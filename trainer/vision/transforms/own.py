@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.config import Config
+from trainer.data.generators import find_generators, report_unseeded, seed_generators
 from trainer.errors import UserError
 from trainer.models.calling import described
 from trainer.models.factory import made_by
-from trainer.utils import first_line, log
+from trainer.utils import first_line
 from trainer.utils.seeding import Stream, derive, globals_restored, seed_globals
 
 
@@ -26,7 +28,9 @@ class OwnTransform:
         if self._transform is None:
             seed_globals(derive(self._seed, Stream.TRANSFORM))
             self._transform = made_by(self._factory, "augment.transform")
-        seed_globals(derive(self._seed, Stream.TRANSFORM, epoch, key))
+            self._generators = find_generators(self._transform)
+        seed_globals(seed := derive(self._seed, Stream.TRANSFORM, epoch, key))
+        seed_generators(self._generators, seed)
         given = torch.from_numpy(image.transpose(2, 0, 1).copy())
         try:
             result = self._transform(given)
@@ -44,10 +48,7 @@ class OwnTransform:
             )
         return np.ascontiguousarray(result.detach().numpy().transpose(1, 2, 0))
 
-    def check(self, image: np.ndarray) -> None:
+    def check(self, image: np.ndarray, config: Config) -> None:
         with globals_restored():
             if not all(np.array_equal(self(image, 0, key), self(image, 0, key)) for key in range(8)):
-                log.warning(
-                    "augment.transform has random numbers of its own, so the run will differ on another layout and "
-                    "after a resume. Draw from the global generator of torch, NumPy or Python."
-                )
+                report_unseeded("augment.transform", config)

@@ -1,0 +1,148 @@
+"""Whether a step's result depends on how its batch is cut. It is measured on a few samples, and leaves no trace."""
+
+import math
+import pickle
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from trainer.config.plan import Sharing
+from trainer.data import Batch, DataModule, to_device
+from trainer.models.calling import frozen_precision
+from trainer.models.copies import copy_sharing_weights
+from trainer.models.probe import dry_run
+from trainer.models.shared_draws import SharedDraws
+from trainer.tasks.base import Task
+from trainer.utils.patching import replaced
+from trainer.utils.seeding import Stream, derive, globals_restored, seed_globals
+
+_PARTS = (range(2), range(2, 6))  # unequal, so that a mean of means shows
+_SAMPLES = _PARTS[-1].stop
+_MOST_ROUNDING, _MOST_ROUNDING_IN_HALF_PRECISION = 1e-5, 1e-2
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """The defaults are for a model of which nothing can be measured."""
+
+    loss_adds_up: bool = True  # without this, any cut of the batch gives a wrong step
+    is_free: bool = False  # every micro-batch gives the same step
+    sharing: Sharing | None = None  # how processes can share a micro-batch, if they can
+
+
+@dataclass(frozen=True)
+class SplitProbe:
+    model: nn.Module
+    data: DataModule
+    task: Task
+    device: torch.device  # the task's
+    has_own_loss: bool
+    has_collator: bool
+    mixes: bool
+
+    def measure(self) -> Splitting:
+        step = 1 if self.data.is_stream else max(1, len(self.data.train) // _SAMPLES)
+        indices = np.arange(_SAMPLES) * step
+        try:
+            with globals_restored(), torch.no_grad():
+                whole, apart = self.data.batch_of(indices), [self.data.batch_of(indices[rows]) for rows in _PARTS]
+                tensors = [leaf for leaf in tree_leaves(tuple(whole)) if isinstance(leaf, Tensor)]
+                has_rows = all(tensor.shape[:1] == (_SAMPLES,) for tensor in tensors)
+                # Cutting the whole batch leaves out what a collator or mixup does across samples.
+                cut = [whole.rows(rows) for rows in _PARTS] if has_rows else apart
+                # Together, because the loss may refer to the model.
+                model, task = copy_sharing_weights((self.model, self.task))
+                with _ReadOnly(list(model.parameters())):
+                    return replace(self, model=model, task=task)._of_copies(whole, apart, cut)
+        except Exception:  # the user's code, such as a detector that has no loss in eval mode
+            return Splitting()
+
+    def _of_copies(self, whole: Batch, apart: list[Batch], cut: list[Batch]) -> Splitting:
+        if self.has_own_loss and self._compare(whole, cut, training=False) == (False, False):
+            return Splitting(loss_adds_up=False)
+        before = [buffer.clone() for buffer in self.model.buffers()]
+        loads_whole = (self.has_collator or self.mixes) and cut is not apart
+        with _without_batch_statistics() as norms:
+            adds_up, draws = self._compare(whole, cut if loads_whole else apart, training=True)
+            buffers = zip(self.model.buffers(), before, strict=True)
+            if not adds_up or any(own.is_floating_point() and not own.equal(first) for own, first in buffers):
+                return Splitting()
+            is_free = not (draws or norms or self.mixes)
+            if is_free and loads_whole:
+                is_free = self._compare(whole, apart, training=True)[0]
+        return Splitting(is_free=is_free, sharing=Sharing(draws, loads_whole))
+
+    def _compare(self, whole: Batch, parts: list[Batch], training: bool) -> tuple[bool, bool]:
+        """Returns whether the parts' losses add up to the batch's, and whether a pass draws random numbers."""
+
+        def loss(batch: Batch, rows: range | None = None) -> float:
+            seed_globals(derive(0, Stream.PROBE), self.device)
+            with SharedDraws(rows, _SAMPLES) if rows and draws else nullcontext():
+                outputs = dry_run(self.model, batch.inputs, training=training)
+                return float(self.task.loss(to_device(outputs, self.device), batch))
+
+        seed_globals(derive(0, Stream.PROBE), self.device)
+        before, expected = _random_states(self.device), loss(whole)
+        draws, count = _random_states(self.device) != before, self.task.count
+        counts = [count(one.on_host) if count else len(rows) for one, rows in zip(parts, _PARTS, strict=True)]
+        if not sum(counts):
+            return True, draws
+        total = sum(loss(one, rows) * terms for one, rows, terms in zip(parts, _PARTS, counts, strict=True) if terms)
+        rounding = _MOST_ROUNDING if frozen_precision(self.model) == "fp32" else _MOST_ROUNDING_IN_HALF_PRECISION
+        if not math.isfinite(expected):
+            raise ValueError("The loss is not finite, which training will report.")
+        return math.isclose(expected, total / sum(counts), rel_tol=rounding, abs_tol=1e-8), draws
+
+
+def _random_states(device: torch.device) -> bytes:
+    of_torch = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return pickle.dumps(([state.tolist() for state in of_torch], random.getstate(), np.random.get_state()))  # noqa: NPY002
+
+
+@contextmanager
+def _without_batch_statistics() -> Iterator[list[None]]:
+    """Shared passes exchange BatchNorm's statistics, so here it uses fixed ones. Yields an item for each such call."""
+    plain, calls = functional.batch_norm, list[None]()
+
+    def fixed(
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        calls.extend([None] * training)
+        if running_mean is None:
+            running_mean, running_var = input.new_zeros(input.shape[1]), input.new_ones(input.shape[1])
+        return plain(input, running_mean, running_var, weight, bias, False, momentum, eps)
+
+    with replaced(functional, "batch_norm", fixed):
+        yield calls
+
+
+class _ReadOnly(TorchDispatchMode):
+    """Raises in place of any change to these tensors."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._storages = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()}
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        written = tree_leaves([args[:1], (kwargs or {}).get("out")]) if func._schema.is_mutable else []
+        if any(isinstance(one, Tensor) and one.untyped_storage().data_ptr() in self._storages for one in written):
+            raise RuntimeError("The forward pass changes a weight.")
+        return func(*args, **kwargs or {})

@@ -1,0 +1,154 @@
+"""What the user's own model, loss, optimizer and scheduler do, so that a resume can tell another experiment.
+
+They are known by their behaviour and not by their code. So a loss may be renamed or rewritten, and a number that it
+takes from elsewhere still counts.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trainer.config import Config
+from trainer.data import Batch, DataModule, to_device
+from trainer.distributed.world import World
+from trainer.engine.objects import UserObjects
+from trainer.models.copies import copy_sharing_weights
+from trainer.models.probe import PROBE_SAMPLES, dry_run
+from trainer.models.state import parameters_by_name
+from trainer.optim import Optimization
+from trainer.optim.schedulers import OwnScheduler
+from trainer.tasks.base import Task
+from trainer.tasks.model_loss import ModelLoss
+from trainer.utils.seeding import Stream, derive, globals_restored, seed_globals
+
+_MOST_BATCHES, _MOST_VALUES, _COUNTED = 8, 1 << 22, 4
+_SPEED_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable", "lr_scale")
+
+
+def traits_of(
+    config: Config,
+    objects: UserObjects,
+    data: DataModule,
+    task: Task,
+    outputs: Any,
+    model: nn.Module,
+    optimization: Optimization,
+    lengths: set[int],
+    world: World,
+) -> dict[str, Any]:
+    """`outputs` are the model's for a few samples, and `lengths` this run's steps and the stored run's.
+
+    Every process must call this.
+    """
+    loss = objects.loss or config.train.loss
+    kind = "the model's" if isinstance(task, ModelLoss) else "your own" if loss else "the default"
+    traits: dict[str, Any] = {"the loss": kind}
+    traits["count"] = "none"
+    if task.count and objects.count:
+        traits["count"] = float(task.count(data.batch_of(np.arange(_COUNTED)).on_host))
+    if kind == "your own":
+        traits |= _of_the_loss(task, data, outputs, objects.model, world.device)
+    if objects.model is not None or ":" in config.model.name:
+        traits |= _of_the_model(model)
+    if objects.optimizer:
+        traits |= _of_the_optimizer(optimization, model)
+    if isinstance(scheduler := optimization.scheduler, OwnScheduler):
+        for steps in lengths:  # a longer run is compared with the stored one at that one's length
+            traits |= _storable(scheduler.outline(steps), f"the scheduler's {{}}, for {steps} steps")
+    return world.broadcast(traits)
+
+
+def _of_the_model(model: nn.Module) -> dict[str, Any]:
+    """Describes the layers that have no tensors, such as activations and dropout. Shapes tell of the others."""
+    layers = [one for one in model.modules() if type(one).__module__.startswith("torch.nn.modules")]
+    plain = [one for one in layers if not (one._modules or one._parameters or one._buffers)]
+    counts = Counter(f"{type(one).__name__}{f'({one.p})' if hasattr(one, 'p') else ''}" for one in plain)
+    return {"the model's layers": [f"{count} {name}" for name, count in sorted(counts.items())]}
+
+
+def _of_the_optimizer(optimization: Optimization, model: nn.Module) -> dict[str, Any]:
+    places = {parameter: place for place, parameter in enumerate(parameters_by_name(model).values(), 1)}
+    traits: dict[str, Any] = {}
+    for number, group in enumerate(optimization.optimizer.param_groups):
+        own = {key: value for key, value in group.items() if key not in _SPEED_SETTINGS}
+        own["parameters"] = [len(group["params"]), sum(places[one] ** 2 for one in group["params"])]
+        traits |= _storable(own, f"the optimizer's {{}} in group {number}")
+    return traits
+
+
+def _storable(values: dict[str, Any], title: str) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):  # MultiStepLR counts its milestones
+            value = sorted(value.items(), key=str)
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return float(value) if math.isfinite(value) else str(value)
+        return value if isinstance(value, bool | str) else None
+
+    return {title.format(key): plain(value) for key, value in values.items()}
+
+
+def _of_the_loss(
+    task: Task, data: DataModule, outputs: Any, own_model: nn.Module | None, device: torch.device
+) -> dict[str, Any]:
+    """Measures the loss on real targets and made-up outputs of the shape of `outputs`.
+
+    `own_model` is the model, if the user's loss can know of it, as for a penalty on its weights.
+    """
+    size = sum(leaf.numel() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
+    count = 1 if data.is_stream else max(1, min(_MOST_BATCHES, _MOST_VALUES // max(size, 1)))
+    starts = np.arange(count) * len(data.train) // count
+    batches = [data.batch_of(np.arange(PROBE_SAMPLES) + start) for start in starts]
+    with globals_restored(), torch.no_grad(), ExitStack() as stack:
+        seed_globals(derive(0, Stream.PROBE))
+        if own_model is not None:
+            stack.enter_context(_with_constant_weights(own_model))
+            with suppress(Exception):  # it is only for what the model keeps of its last pass
+                dry_run(own_model, batches[0].inputs)
+        try:
+            task = copy_sharing_weights(task)  # a loss may count its calls
+        except Exception:  # the user's objects fail in ways of their own, as one that holds a lock does
+            return {}
+        # Small positive outputs suit a loss of probabilities, and large ones reach a loss's other branches.
+        values = [
+            _summed_loss(task, outputs, batches, low, high, device) for low, high in ((0.05, 0.95), (-3, 3), (-30, 30))
+        ]
+    return {"the loss on some made-up outputs": values}
+
+
+def _summed_loss(
+    task: Task, outputs: Any, batches: list[Batch], low: float, high: float, device: torch.device
+) -> float | None:
+    generator, total = torch.Generator().manual_seed(0), None
+
+    def made_up(like: Tensor) -> Tensor:
+        values = torch.rand(like.shape, generator=generator) * (high - low) + low
+        return values.to(torch.promote_types(like.dtype, torch.float32)) if like.is_floating_point() else like * 0
+
+    for batch in batches:
+        with suppress(Exception):  # the user's code may refuse such outputs, or a batch that is padded otherwise
+            value = float(task.loss(to_device(tree_map_only(Tensor, made_up, outputs), device), batch))
+            total = (total or 0.0) + abs(value) if math.isfinite(value) else total
+    return total
+
+
+@contextmanager
+def _with_constant_weights(model: nn.Module) -> Iterator[None]:
+    """The weights that a model comes with differ from one start to the next. These take no memory."""
+    kept = {one: one.data for one in (*model.parameters(), *model.buffers()) if one.layout == torch.strided}
+    try:
+        for tensor, values in kept.items():
+            if values.is_floating_point():
+                tensor.data = values.new_full((), 0.01).expand(values.shape)
+        yield
+    finally:
+        for tensor, values in kept.items():
+            tensor.data = values
