@@ -106,8 +106,9 @@ def with_norm():
         ),
         (Centring, {}, 12, True),
         (plain, {}, 6, False),
+        (lambda: nn.Sequential(nn.Flatten(), nn.utils.parametrizations.weight_norm(nn.Linear(48, 3))), {}, 6, False),
     ],
-    ids=["draws", "ignored labels", "collator", "own statistics", "plain"],
+    ids=["draws", "ignored labels", "collator", "own statistics", "plain", "parametrized"],
 )
 def test_any_model_is_the_same_on_two_processes_which_share_its_batch_where_they_can(make, objects, micro, is_idle):
     def on_two():
@@ -143,7 +144,7 @@ def test_where_memory_would_change_the_run_it_is_refused_with_the_size_that_fits
 def test_a_batch_beyond_the_budget_is_cut_alike_on_any_layout():
     def chosen(*settings):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(micro_batch, "_BUDGET", 2400)
+            patch.setattr(micro_batch, "_BUDGET", 1500)
             return (result := fitted(with_norm, *settings)).dir, result.config.train.micro_batch_size
 
     (one, size), (three, same) = chosen(), in_group(3, partial(chosen, "backend/fsdp"))

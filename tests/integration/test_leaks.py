@@ -185,3 +185,12 @@ def test_a_column_of_too_few_groups_is_refused_with_the_key_and_another_kind_of_
         opened("set")
     write("table", samples, "camera_id")
     assert len(opened("set")["val"]) == 32
+
+
+def test_local_shards_that_are_written_again_at_the_same_sizes_do_not_get_the_old_rows_held_out():
+    samples = [(encoded(np.array(Image.open(io.BytesIO(one[0]))), "BMP"), *one[1:]) for one in noise("copies")]
+    settings = [write("tar", samples), "data.stream=true"]
+    first = trainer.fit(MEMORISE, settings, "run.dir=first").summary
+    write("tar", samples[::-1])
+    second = trainer.fit(BRIEFLY, settings, "model.weights=first", "optim.lr=0", "run.dir=second").summary
+    assert is_chance(second) and second["val_top1"] == first["val_top1"]

@@ -12,7 +12,8 @@ from torch.utils.data import TensorDataset
 
 import trainer
 from support.groups import in_group
-from support.runs import cut_at, difference, in_this_process, weights
+from support.images import save
+from support.runs import answer, cut_at, difference, in_this_process, weights
 from trainer.errors import RunError, UserError
 
 DATA = TensorDataset(torch.linspace(-1, 1, 128).view(32, 4), torch.arange(32) % 3)
@@ -184,3 +185,31 @@ def test_a_datasets_own_generator_is_seeded_so_that_a_resume_is_the_same_run(mak
     trainer.fit(SHORT, model=seeded(), train_data=WithGenerator(make(), draw))
     trainer.fit(SHORT, f"run.dir={cut_at(4, 'run', 'resumed')}", model=seeded(), train_data=WithGenerator(make(), draw))
     assert difference("run", "resumed") == 0
+
+
+def test_a_plain_state_dict_is_refused_where_the_order_of_its_classes_is_in_doubt():
+    for value, name in enumerate(("1", "2", "10")):
+        save(Path(f"set/{name}/a.png"), np.eye(3, dtype=np.uint8)[None, [value]] * 255)
+    # Each output is one colour, in the order that ImageFolder gives the folders.
+    torch.save({"1.weight": torch.eye(3)[[0, 2, 1]]}, "plain.pt")
+    keys = [
+        "model.name=mlp",
+        "model.args={hidden: [], head_bias: false}",
+        "data.image_size=1",
+        "data.mean=0",
+        "data.std=1",
+    ]
+    status, _, errors = in_this_process("eval", "plain.pt", "data.source=set", *keys)
+    assert status == 2 and "1, 10, 2 for ImageFolder" in errors
+    assert answer("eval", "plain.pt", "data.source=set", *keys, "data.numbered_classes=[1,10,2]")["val_top1"] == 1
+
+
+def test_a_loss_that_counts_its_calls_is_called_by_training_alone():
+    calls = []
+
+    def loss(outputs, labels):
+        calls.append(len(labels))
+        return nn.functional.cross_entropy(outputs, labels)
+
+    trainer.fit(SHORT, model=seeded(), train_data=DATA, loss=loss)
+    assert calls == [8] * 8

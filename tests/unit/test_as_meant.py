@@ -17,6 +17,7 @@ from support.images import save
 from trainer import load_config
 from trainer.data.sampler import Request
 from trainer.errors import UserError
+from trainer.vision import modality
 from trainer.vision.splits import open_splits
 
 NAMES = ["fern", "moss", "reed"]
@@ -389,3 +390,18 @@ def test_a_few_sample_images_do_not_take_the_place_of_the_archive_beside_them():
     with pytest.raises(UserError, match=r"holds train\.npz, and far fewer bytes"):
         opened("set")
     assert len(opened("set", "data.exclude=samples", "data.holdout=0")["train"]) == 500
+
+
+def test_a_pattern_that_matches_nothing_is_named(messages):
+    classes()
+    assert read("set", "data.exclude=[*.gif, 1.jpg]").total() == 11
+    assert messages.text.count("matches nothing") == 1 and "*.gif" in messages.text
+
+
+def test_a_pretrained_models_classes_are_matched_by_name():
+    from timm.data import ImageNetInfo
+
+    synsets, config = ImageNetInfo("imagenet-1k").label_names(), load_config().model
+    assert modality.pretrained_outputs(config, synsets[::-1]) == list(range(999, -1, -1))
+    with pytest.raises(UserError, match="scores ImageNet's classes, and the data has bird0"):
+        modality.pretrained_outputs(config, [f"bird{number}" for number in range(1000)])

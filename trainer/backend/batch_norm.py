@@ -48,7 +48,8 @@ def batch_norm(
 
 
 def _rounds_much(x: Tensor) -> bool:
-    is_plain = x.is_cpu and x.dtype == torch.float32 and not torch._C._are_functorch_transforms_active()
+    is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    is_plain = x.is_cpu and x.dtype == torch.float32 and not is_traced
     return is_plain and x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last)
 
 

@@ -56,7 +56,8 @@ class DataConfig(Section):
         "auto", "What happens to labels such as `Cat` and `cat`. auto refuses them"
     )
     numbered_classes: Literal["sorted"] | tuple[Text, ...] | None = key(
-        None, "The classes that a validation list's numbers stand for: `sorted`, or their names"
+        None,
+        "The classes that a label file's numbers, or a plain state dict's outputs, stand for: `sorted`, or their names",
     )
     image_dir: Text = key("auto", "Where a table's ids or file names are found")
     group: Text | None = key(

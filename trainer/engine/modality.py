@@ -36,5 +36,8 @@ class Modality(Protocol):
     def pretrained_facts(self, config: ModelConfig) -> tuple[int | None, dict[str, Any]]:
         """The number of classes and the preprocessing of a model's published weights."""
 
+    def pretrained_outputs(self, config: ModelConfig, classes: list[str]) -> list[int]:
+        """Returns the published head's output for each of these classes, which are as many as it has."""
+
     def input_converter(self, source: dict[str, Any], target: dict[str, Any]) -> nn.Module:
         """Turns inputs of one preprocessing into those of another."""

@@ -152,3 +152,8 @@ def load_for_scoring(
                 f"The pretrained {config.model.name} scores {known} classes and the data has others, so its head "
                 "would be random. Fine-tune it first, or use `trainer eval`, which matches ImageNet's classes by name."
             )
+        if data.classes and modality.pretrained_outputs(config.model, data.classes) != list(range(wanted)):
+            raise UserError(
+                f"The data has the classes of {config.model.name} in another order. Use `trainer eval`, which matches "
+                "them by name."
+            )

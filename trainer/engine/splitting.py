@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from trainer.config.plan import Sharing
 from trainer.data import Batch, DataModule, to_device
 from trainer.models.calling import frozen_precision
-from trainer.models.copies import copy_sharing_weights
+from trainer.models.copies import copy_with_model
 from trainer.models.probe import dry_run
 from trainer.models.shared_draws import SharedDraws
 from trainer.tasks.base import Task
@@ -59,8 +59,7 @@ class SplitProbe:
                 has_rows = all(tensor.shape[:1] == (_SAMPLES,) for tensor in tensors)
                 # Cutting the whole batch leaves out what a collator or mixup does across samples.
                 cut = [whole.rows(rows) for rows in _PARTS] if has_rows else apart
-                # Together, because the loss may refer to the model.
-                model, task = copy_sharing_weights((self.model, self.task))
+                model, task = copy_with_model(self.model, self.task)
                 with _ReadOnly(list(model.parameters())):
                     return replace(self, model=model, task=task)._of_copies(whole, apart, cut)
         except Exception:  # the user's code, such as a detector that has no loss in eval mode

@@ -45,6 +45,8 @@ def load_teacher(config: Config, world: World, data: DataModule, modality: Modal
     if lacking := sorted(set(data.classes or ()) - set(classes or ())):
         raise UserError(f"The teacher does not know the classes {some_of(lacking)}. Train it on this data first.")
     outputs = [classes.index(name) for name in data.classes] if classes and data.classes else range(scores)
+    if described.pretrained and data.classes and not config.data.is_lenient:
+        outputs = modality.pretrained_outputs(described, data.classes)
     return Teacher(model.eval().requires_grad_(False), convert, torch.tensor(outputs))
 
 

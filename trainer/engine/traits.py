@@ -19,7 +19,7 @@ from trainer.config import Config
 from trainer.data import Batch, DataModule, to_device
 from trainer.distributed.world import World
 from trainer.engine.objects import UserObjects
-from trainer.models.copies import copy_sharing_weights
+from trainer.models.copies import copy_of
 from trainer.models.probe import PROBE_SAMPLES, dry_run
 from trainer.models.state import parameters_by_name
 from trainer.optim import Optimization
@@ -68,7 +68,7 @@ def traits_of(
 def _of_the_model(model: nn.Module) -> dict[str, Any]:
     """Describes the layers that have no tensors, such as activations and dropout. Shapes tell of the others."""
     layers = [one for one in model.modules() if type(one).__module__.startswith("torch.nn.modules")]
-    plain = [one for one in layers if not (one._modules or one._parameters or one._buffers)]
+    plain = [one for one in layers if not (one._modules or one._parameters or one._buffers or type(one) is nn.Identity)]
     counts = Counter(f"{type(one).__name__}{f'({one.p})' if hasattr(one, 'p') else ''}" for one in plain)
     return {"the model's layers": [f"{count} {name}" for name, count in sorted(counts.items())]}
 
@@ -113,8 +113,8 @@ def _of_the_loss(
             stack.enter_context(_with_constant_weights(own_model))
             with suppress(Exception):  # it is only for what the model keeps of its last pass
                 dry_run(own_model, batches[0].inputs)
-        try:
-            task = copy_sharing_weights(task)  # a loss may count its calls
+        try:  # a copy, because a loss may count its calls
+            task = copy_of(task, {id(one): one for one in own_model.modules()} if own_model else {})
         except Exception:  # the user's objects fail in ways of their own, as one that holds a lock does
             return {}
         # Small positive outputs suit a loss of probabilities, and large ones reach a loss's other branches.

@@ -3,7 +3,6 @@
 import importlib.util
 import sys
 import sysconfig
-from collections import Counter
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -19,9 +18,8 @@ from trainer.models.state import state_tensors
 from trainer.storage.cache import cache_folder
 from trainer.utils.seeding import globals_restored
 from trainer.vision.models import build_model, input_defaults
+from trainer.vision.models.imagenet import published_classes
 from trainer.vision.preprocessing import Preprocessing
-
-_SUBSETS = {1000: "imagenet-1k", 11821: "imagenet-12k", 21841: "imagenet-22k"}
 
 
 def rebuild(weights: Weights, preprocessing: Preprocessing | None, named: ModelConfig | None) -> nn.Module:
@@ -106,20 +104,6 @@ def published(config: ModelConfig) -> tuple[Weights, dict[str, int]]:
     shape = preprocessing["channels"], known.size, known.size
     with globals_restored():
         model = build_model(config, known.classes, shape, cache_folder(DataConfig()))
-    classes, aliases = _class_names(known.classes)
+    classes, aliases = published_classes(known.classes)
     tensors = {name: tensor.detach() for name, tensor in state_tensors(model).items()}
     return Weights(config.name, tensors, classes, preprocessing, config.model_dump(mode="json")), aliases
-
-
-def _class_names(count: int) -> tuple[list[str], dict[str, int]]:
-    numbers = {str(index): index for index in range(count)}
-    if count not in _SUBSETS:
-        return list(numbers), {}
-    from timm.data import ImageNetInfo
-
-    info = ImageNetInfo(_SUBSETS[count])
-    synsets, full = info.label_names(), [info.index_to_description(index) for index in range(count)]
-    short = [names.partition(",")[0] for names in full]
-    uses = Counter(short)  # a crane is a bird, and a machine
-    classes = [name if uses[name] == 1 else f"{name} ({synset})" for name, synset in zip(short, synsets, strict=True)]
-    return classes, numbers | {name: index for names in (full, synsets) for index, name in enumerate(names)}

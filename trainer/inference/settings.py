@@ -138,12 +138,27 @@ def eval_settings(location: str | None, layers: Sequence[str], choice: Choice) -
         trained = _with_preprocessing(trained, changes)
     inherited = {key: value for key, value in _inherited(trained, own).items() if key not in given}
     config = updated(own, inherited)
-    if trained.weights and trained.weights.preprocessing and not trained.weights.classes and config.data.source:
-        found = open_location(config.data.source, "data.source", config)
-        classes = (found.get("train") or next(iter(found.values())))().classes
-        log.info(f"{location} names no classes, so they are taken to be those of the data: {some_of(classes)}.")
-        trained = replace(trained, weights=replace(trained.weights, classes=classes))
+    lacks_classes = trained.weights and trained.weights.preprocessing and not trained.weights.classes
+    if trained.weights and lacks_classes and (config.data.source or isinstance(config.data.numbered_classes, tuple)):
+        trained = replace(trained, weights=replace(trained.weights, classes=_classes_for(location, config)))
     return EvalSettings(trained, config, frozenset(given))
+
+
+def _classes_for(location: str, config: Config) -> list[str]:
+    """Returns the classes of weights that name none."""
+    if isinstance(named := config.data.numbered_classes, tuple):
+        return list(named)
+    found = open_location(str(config.data.source), "data.source", config)
+    source = (found.get("train") or next(iter(found.values())))()
+    classes, are_folders = source.classes, source.decoding and not (source.label_column or source.classes_declared)
+    if are_folders and not named and classes != sorted(classes):
+        raise UserError(
+            f"{location} names no classes. The folders are in the order {some_of(classes, 12)} by value, and "
+            f"{some_of(sorted(classes), 12)} for ImageFolder. Set data.numbered_classes to sorted for the first, "
+            "or to the names in the order that it was trained with."
+        )
+    log.info(f"{location} names no classes, so they are taken to be those of the data: {some_of(classes)}.")
+    return classes
 
 
 def _inherited(trained: Trained, own: Config) -> dict[str, Any]:

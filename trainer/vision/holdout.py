@@ -103,7 +103,7 @@ def hold_out(
                 "For a score to go by, give more images that differ."
             )
         train, val = source.divided(held := listed.in_source(held))
-        if earlier and earlier.share and earlier.held_out != held_out and not title:
+        if earlier and earlier.share and not title and (earlier.held_out, earlier.share) != (held_out, config.holdout):
             log.info(f"The hold-out is {len(val):,} images that these weights were not trained on.")
     record = SplitRecord.of(train)
     record.held_out, record.fingerprint, record.samples, record.fold = held_out, val.fingerprint, len(source), title

@@ -18,10 +18,13 @@ from trainer.distributed.nodes import on_each_node, run_long_on_main
 from trainer.distributed.world import World
 from trainer.errors import UserError
 from trainer.storage.eviction import make_room
+from trainer.utils import some_of
+from trainer.vision.formats.exclusion import Exclusion
 from trainer.vision.formats.reading import Reading
 from trainer.vision.holdout import SplitRecord
 from trainer.vision.models import registry
 from trainer.vision.models.defaults import InputDefaults
+from trainer.vision.models.imagenet import published_classes
 from trainer.vision.module import prepare_images
 from trainer.vision.overlap import count_overlap
 from trainer.vision.source import Source
@@ -71,7 +74,9 @@ def _fold_names(config: Config) -> list[str]:
 
 def _agreed(config: Config, inherited: Inherited) -> tuple[Config, Inherited]:
     """One process decides on streaming, as the nodes' disks may differ, and reads what an index or a hold-out needs."""
-    if not shards_to_stream(str(config.data.source), Reading.of(config), config.run.retry_seconds):
+    with Exclusion(config.data).applied():
+        listing = shards_to_stream(str(config.data.source), Reading.of(config), config.run.retry_seconds)
+    if not listing:
         return config if config.data.stream is True else updated(config, {"data.stream": False}), inherited
     record = _open(config := updated(config, {"data.stream": True}), inherited).record
     return config, replace(inherited, split=record.model_dump())
@@ -116,6 +121,19 @@ def build_model(
 def pretrained_facts(config: ModelConfig) -> tuple[int | None, dict[str, Any]]:
     published = registry.input_defaults(config)
     return published.classes, published.preprocessing()
+
+
+def pretrained_outputs(config: ModelConfig, classes: list[str]) -> list[int]:
+    names, aliases = published_classes(len(classes))
+    if not aliases:  # nothing is known of them but their number
+        return list(range(len(classes)))
+    numbers = aliases | {name: number for number, name in enumerate(names)}
+    if unknown := [name for name in classes if name not in numbers]:
+        raise UserError(
+            f"The pretrained {config.name} scores ImageNet's classes, and the data has {some_of(unknown)}. "
+            "Name the classes by their synsets, or fine-tune it on this data first."
+        )
+    return [numbers[name] for name in classes]
 
 
 def input_converter(source: dict[str, Any], target: dict[str, Any]) -> nn.Module:

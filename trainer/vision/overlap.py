@@ -58,7 +58,7 @@ def _shared_images(train: Source, other: Source, config: DataConfig, is_screened
     elif train.decoding is None and config.screen is not True and _bytes_of(train) > config.resident_mb * 2**20:
         return None
     own, others = identities([train, other])
-    return list(map(other.name, np.flatnonzero(np.isin(others, own))))
+    return list(map(other.name, np.flatnonzero(np.isin(others, own)).tolist()))
 
 
 def _bytes_of(arrays: Source) -> int:

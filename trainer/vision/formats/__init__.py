@@ -15,13 +15,13 @@ from trainer.errors import UserError
 from trainer.storage import SCHEMES
 from trainer.utils import first_line
 from trainer.vision.formats import downloads, hugging_face
-from trainer.vision.formats.exclusion import excluding, is_left_out
+from trainer.vision.formats.exclusion import Exclusion, is_left_out
 from trainer.vision.formats.naming import expanded
 from trainer.vision.formats.reading import Reading
 from trainer.vision.formats.recognise import open_files, open_path
 from trainer.vision.formats.remote_copy import copy_from_store
 from trainer.vision.kinds import as_kind
-from trainer.vision.source import Source, SplitOpeners
+from trainer.vision.source import Source, Split, SplitOpeners
 from trainer.vision.spellings import unify_spellings
 
 _NAMES = (downloads.DIGITS, *downloads.NAMED_SETS)
@@ -38,12 +38,22 @@ def open_location(
     from trainer.vision.stream.source import open_streams
 
     reading = Reading.of(config, tuple(known))
-    if listing := shards_to_stream(location, reading, config.run.retry_seconds):
-        return open_streams(listing, reading, indexes or {})
-    with _explaining(location), excluding(reading):
-        is_digits = location == downloads.DIGITS and not Path(location).exists()
-        found = downloads.open_digits() if is_digits else _open(location, key, reading, config.run.retry_seconds)
-    return {split: partial(_opened, opener, location, reading, not is_digits) for split, opener in found.items()}
+    with Exclusion(reading).applied() as exclusion:
+        if listing := shards_to_stream(location, reading, config.run.retry_seconds):
+            exclusion.warn_of_unused(location, key)
+            return open_streams(listing, reading, indexes or {})
+        with _explaining(location):
+            is_digits = location == downloads.DIGITS and not Path(location).exists()
+            found = downloads.open_digits() if is_digits else _open(location, key, reading, config.run.retry_seconds)
+
+    def opened(split: Split) -> Source:
+        with exclusion.applied():
+            source = _opened(found[split], location, reading, not is_digits)
+        if split == "train":
+            exclusion.warn_of_unused(location, key)
+        return source
+
+    return {split: partial(opened, split) for split in found}
 
 
 @contextmanager
@@ -92,7 +102,7 @@ def _matching(pattern: str) -> list[Path]:
 
 def _opened(opener: Callable[[], Source], location: str, reading: Reading, in_class_order: bool) -> Source:
     """Class folders have no other order, so that one makes the same images the same run in any format."""
-    with _explaining(location), excluding(reading):
+    with _explaining(location):
         source = opener()
     as_kind(source, reading.kind, location, reading.known)
     unify_spellings(source, reading, reading.known)

@@ -19,7 +19,7 @@ from trainer.vision.groups import columns_beside
 from trainer.vision.partition import check_columns
 from trainer.vision.screening import mode_for
 from trainer.vision.source import Source, digest_of
-from trainer.vision.stream.index import at_once, in_parallel
+from trainer.vision.stream.index import at_once, have_versions, in_parallel
 from trainer.vision.stream.parquet import ParquetShard
 from trainer.vision.stream.shards import OpenShard, Shard, ShardReader
 
@@ -56,7 +56,7 @@ def read_catalogue(
                 return _facts(reader, shard, opened, decoding if decodes else None, config)
 
     found = in_parallel(read, shards, at_once(reader, shards))
-    if not reader.client.root or all(shard.stored.etag or "/resolve/" in shard.stored.key for shard in shards):
+    if not reader.client.root or have_versions([shard.stored for shard in shards]):  # a disk has times of change
         with suppress(CacheError), locked_cache(path.parent), atomic_write(path) as draft:
             draft.write_text(json.dumps({"shards": [one.model_dump() for one in found]}))
     return found

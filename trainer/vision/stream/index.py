@@ -69,6 +69,11 @@ def version_of(files: Sequence[StoredObject]) -> str:
     return short_hash(json.dumps([(one.key.rpartition("/")[2], one.size, one.etag) for one in files]))
 
 
+def have_versions(files: Sequence[StoredObject]) -> bool:
+    """Without an ETag or a commit of the hub, the same names and sizes may hold other samples."""
+    return all(one.etag or "/resolve/" in one.key for one in files)
+
+
 def find_index(
     reader: ShardReader, files: list[StoredObject], config: Reading, recorded: Mapping[str, Any]
 ) -> tuple[str, Index]:
@@ -79,14 +84,12 @@ def find_index(
     )
     if key in recorded and config.kind in ("auto", recorded[key]["kind"]):
         return key, Index(**recorded[key])
-    # Without an ETag, the same names and sizes may hold other samples.
-    is_versioned = all(one.etag for one in files) or "/resolve/" in files[0].key
     path = entry_folder(config, "indexes", f"{reader.client.locate(files[0].key)} {key} {config.kind}") / "v1.json"
     hold_if_possible(path.parent)
     with suppress(OSError, ValueError):
         return key, Index.model_validate_json(path.read_bytes())
     index = (_of_parquet if files[0].key.lower().endswith(".parquet") else _of_tars)(reader, files, config)
-    if is_versioned:
+    if have_versions(files):
         with suppress(CacheError), locked_cache(path.parent), atomic_write(path) as draft:
             draft.write_text(index.model_dump_json())
     return key, index

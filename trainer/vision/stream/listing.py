@@ -17,7 +17,7 @@ from trainer.storage.objects import CHECK_THE_URL, ObjectClient
 from trainer.storage.remote import StoredObject
 from trainer.utils import first_line, some_of
 from trainer.vision.formats import hugging_face
-from trainer.vision.formats.exclusion import excluding, is_left_out, is_left_out_below
+from trainer.vision.formats.exclusion import is_left_out, is_left_out_below
 from trainer.vision.formats.listing import IMAGE_EXTENSIONS
 from trainer.vision.formats.naming import expanded, files_by_split, is_clutter, split_in
 from trainer.vision.formats.reading import Reading
@@ -40,8 +40,7 @@ def shards_to_stream(location: str, config: Reading, retry_seconds: float) -> Li
     if not (must := config.stream is True or has_no_other_reader) and config.stream is False:
         return None
     try:
-        with excluding(config):
-            listing = _listed(location, config, retry_seconds if must else 0, is_pattern, must)
+        listing = _listed(location, config, retry_seconds if must else 0, is_pattern, must)
     except TrainerError:
         if must:
             raise

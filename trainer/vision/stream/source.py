@@ -25,7 +25,7 @@ from trainer.vision.formats.reading import Reading
 from trainer.vision.source import MOST_REPLACEMENTS, Labels, Source, SplitOpeners, digest_of, evenly_spaced
 from trainer.vision.spellings import class_key, unify_spellings
 from trainer.vision.stream.catalogue import Catalogue, read_catalogue
-from trainer.vision.stream.index import Index, at_once, find_index, in_parallel, probed, version_of
+from trainer.vision.stream.index import Index, at_once, find_index, have_versions, in_parallel, probed, version_of
 from trainer.vision.stream.labels import Encoder
 from trainer.vision.stream.listing import Listing
 from trainer.vision.stream.prefetch import Prefetcher
@@ -289,7 +289,9 @@ class StreamedSource(Source):
     def fingerprint(self) -> str:
         shards = [(shard.stored.key.rpartition("/")[2], shard.group) for shard in self.shards]
         rows = "" if self._rows is None else digest_of(np.concatenate(self._rows).astype("<i8").tobytes())
-        return short_hash(f"{self._version} {shards} {self.sizes.tolist()} {self.classes} {self.index.fields}{rows}")
+        seen = "" if self._encoder.leniently or have_versions(self._files) else self._sample.fingerprint
+        known = f"{self._version} {shards} {self.sizes.tolist()} {self.classes} {self.index.fields}"
+        return short_hash(f"{known}{rows}{seen}")
 
     def content(self) -> bytes:
         return self._version.encode()
