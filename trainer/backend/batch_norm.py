@@ -35,7 +35,7 @@ def batch_norm(
     with torch.no_grad():
         mean, var = _statistics(input, dtype)
         if group is not None:
-            dist.all_reduce(sums := torch.stack([torch.ones_like(mean), mean, var + mean * mean]) * count, group=group)
+            sums = _summed(torch.stack([torch.ones_like(mean), mean, var + mean * mean]) * count, group)
             count, mean = sums[0], sums[1] / sums[0]
             count, var = count.to(dtype), (sums[2] / count - mean * mean).clamp(min=0)
         mean, var = mean.to(dtype), var.to(dtype)
@@ -45,6 +45,16 @@ def batch_norm(
             running_var.data.lerp_((var * (count / (count - 1))).to(running_var.dtype), momentum)
     weight, bias = torch.ones_like(mean) if weight is None else weight, torch.zeros_like(mean) if bias is None else bias
     return _Normalise.apply(input, weight, bias, mean, var, eps, None if group is None else (group, count))
+
+
+def _summed(own: Tensor, group: Any) -> Tensor:
+    if not own.is_cpu:
+        dist.all_reduce(own, group=group)
+        return own
+    # Every layer waits for this, and gloo's all-to-all takes one round where its all-reduce takes several.
+    sent = own.expand(dist.get_world_size(group), *own.shape).contiguous()
+    dist.all_to_all_single(received := torch.empty_like(sent), sent, group=group)
+    return received.sum(0)
 
 
 def _rounds_much(x: Tensor) -> bool:
@@ -90,7 +100,6 @@ class _Normalise(torch.autograd.Function):
         )
         if ctx.shared:  # the gradient through the statistics has a part from every process
             group, count = ctx.shared
-            dist.all_reduce(sums := torch.stack([of_weight, of_bias]), group=group)
-            slope, offset = sums * (weight * inverse / count)
+            slope, offset = _summed(torch.stack([of_weight, of_bias]), group) * (weight * inverse / count)
             of_x.sub_(torch.native_batch_norm(x, slope, offset, mean, var, False, 0, ctx.eps)[0])
         return of_x, of_weight, of_bias, None, None, None, None
