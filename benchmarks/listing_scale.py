@@ -4,7 +4,6 @@ python benchmarks/listing_scale.py [--counts 100000 1000000] [--folder SCRATCH]
 """
 
 import argparse
-import io
 import json
 import os
 import subprocess
@@ -13,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 from PIL import Image
 
@@ -21,15 +21,15 @@ WATCHED_STEPS = 200
 
 
 def write_set(root: Path, count: int) -> None:
-    """Real files in class folders, and a table that lists them."""
-    Image.new("RGB", (8, 8), (200, 30, 30)).save(content := io.BytesIO(), "JPEG")
+    """Real files in class folders, and a table that lists them. They differ, and many have one size."""
+    rng = np.random.default_rng(0)
     with (root / "table.csv").open("w") as table:
         table.write("path,label\n")
         for label in range(CLASSES):
             (root / f"folders/n{label:08}").mkdir(parents=True)
             for index in range(count // CLASSES):
                 name = f"folders/n{label:08}/n{label:08}_{index:07}.JPEG"
-                (root / name).write_bytes(content.getvalue())
+                Image.fromarray(rng.integers(0, 256, (8, 8, 3), dtype=np.uint8)).save(root / name, "JPEG")
                 table.write(f"{name},n{label:08}\n")
 
 

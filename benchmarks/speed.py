@@ -143,7 +143,14 @@ def two_processes(bench: Bench) -> None:
         return
     work = Work("resnet18", bench.photos(EPOCH // 10 * bench.length), 64, 64, 48 * bench.length, 4 * bench.length)
     for strategy, script in (("ddp", bare.bare_ddp), ("zero2", bare.bare_zero2)):
-        runs = bench.race({"trainer": (partial(product, strategy=strategy), work), "bare": (script, work)}, 2)
+        # The bare script gives each process a BatchNorm of its own, as this key does.
+        apart = partial(product, strategy=strategy, overrides=(f"train.micro_batch_size={work.batch // 2}",))
+        entries = {
+            "trainer": partial(product, strategy=strategy),
+            "trainer, micro-batches of 32": apart,
+            "bare": script,
+        }
+        runs = bench.race({name: (contender, work) for name, contender in entries.items()}, 2)
         rates = table(f"ResNet-18 at 64 px, batch 64, {strategy} on 2 processes", runs)
         bench.judge(f"{strategy} on 2 processes, against the bare script", rates["trainer"] / rates["bare"], 0.95)
 

@@ -157,6 +157,10 @@ def start(bench: Bench) -> None:
     cases = {
         name: partial(speed.first_step, work, "contenders.work:Glance", True, *usual) for name, work in works.items()
     }
+    validated = *usual, f"data.val={bench.shards(10).url}"
+    cases["the same shards with data.val"] = partial(
+        speed.first_step, works["1,000 remote shards"], "contenders.work:Glance", True, *validated
+    )
     speed.time_starts(bench, cases)
 
 

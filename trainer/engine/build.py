@@ -118,6 +118,8 @@ class Components:
             )
         if idle := idle_share(plan.passes(count), count):
             uneven = f"{plan.micro_batches} micro-batches do not divide among {processes}"
+            if plan.micro_batches < count:
+                uneven = f"A micro-batch of this run cannot be shared, and so leaves too little work for {processes}"
             fix = " Use fewer processes, or in a new run a smaller train.micro_batch_size."
             log.warning(f"{uneven}, which stand idle {idle:.0%} of a step.{fix}")
 

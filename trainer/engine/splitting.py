@@ -1,5 +1,6 @@
 """Whether a step's result depends on how its batch is cut. It is measured on a few samples, and leaves no trace."""
 
+import inspect
 import math
 import pickle
 import random
@@ -112,20 +113,13 @@ def _without_batch_statistics() -> Iterator[list[None]]:
     """Shared passes exchange BatchNorm's statistics, so here it uses fixed ones. Yields an item for each such call."""
     plain, calls = functional.batch_norm, list[None]()
 
-    def fixed(
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        calls.extend([None] * training)
-        if running_mean is None:
-            running_mean, running_var = input.new_zeros(input.shape[1]), input.new_ones(input.shape[1])
-        return plain(input, running_mean, running_var, weight, bias, False, momentum, eps)
+    def fixed(*args: Any, **kwargs: Any) -> Tensor:
+        given = inspect.signature(plain).bind(*args, **kwargs).arguments
+        calls.extend([None] * given.get("training", False))
+        if given["running_mean"] is None:
+            zeros = given["input"].new_zeros(given["input"].shape[1])
+            given |= {"running_mean": zeros, "running_var": zeros + 1}
+        return plain(**given | {"training": False})
 
     with replaced(functional, "batch_norm", fixed):
         yield calls
