@@ -1,5 +1,6 @@
 """Cross-validation: a run for each fold, and then the out-of-fold predictions and their score."""
 
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from pickle import PickleError
@@ -7,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from trainer.checkpoint.format import RunRecord
+from trainer.checkpoint.format import DamagedError, RunRecord
 from trainer.checkpoint.ownership import FOLDS, OUT_OF_FOLD, RECORD, SCORES, SUMMARY, check_folder_of_folds
 from trainer.checkpoint.run_folder import RunFolder
 from trainer.config import Config, flattened, updated
@@ -40,6 +41,7 @@ def run_folds(
         config = updated(config, {"run.dir": world.broadcast(config.run.dir)})
         folder = RunFolder(open_store(str(config.run.dir), config.run.retry_seconds))
         world.on_main(partial(check_folder_of_folds, folder.store))
+        config = updated(config, world.on_main(partial(_kept_from_earlier_folds, folder, config)))
         names, summaries = modality.fold_names(config, world), {}
         stateful = [one for one in checked_callbacks(objects.callbacks) if hasattr(one, "state_dict")]
         first_states = deepcopy([one.state_dict() for one in stateful])
@@ -54,6 +56,17 @@ def run_folds(
             world.on_main(partial(_note_fold, folder, names, _entry(name, result.summary)))
         summary = world.on_main(partial(_write_results, folder, config, summaries))
     return Result(folder.store.location, summary, config, result.model)
+
+
+def _kept_from_earlier_folds(folder: RunFolder, config: Config) -> dict[str, Any]:
+    """The folds that are yet to begin must be drawn and trained by the rules of those that an earlier release began."""
+    for name in folder.store.entries():
+        with suppress(DamagedError):
+            if name.startswith("fold-") and (record := RunRecord.read(folder.store, f"{name}/{RECORD}")).rules < 4:
+                micro = config.train.micro_batch_size
+                is_kept = micro == "auto" and config.train.batch_size == record.config["train.batch_size"]
+                return {"data.rules": 3, "train.micro_batch_size": record.micro_batch_sizes[-1] if is_kept else micro}
+    return {}
 
 
 def _copies(objects: UserObjects, kept: list[Any]) -> UserObjects:
