@@ -119,7 +119,8 @@ def _without_batch_statistics() -> Iterator[list[None]]:
         if given["running_mean"] is None:
             zeros = given["input"].new_zeros(given["input"].shape[1])
             given |= {"running_mean": zeros, "running_var": zeros + 1}
-        return plain(**given | {"training": False})
+        given["training"] = False
+        return plain(**given)
 
     with replaced(functional, "batch_norm", fixed):
         yield calls
