@@ -105,6 +105,12 @@ class DataConfig(Section):
         return None if self.group == "none" else self.group
 
     @property
+    def other_columns(self) -> dict[str, str]:
+        """The columns that go with each image beside its label, by the key that names them."""
+        named = {"group": self.group_column, "folds": self.folds}
+        return {key: name for key, name in named.items() if isinstance(name, str)}
+
+    @property
     def is_lenient(self) -> bool:
         """Whether the data is read and split as for a run of version 3 or earlier, which must resume as it began."""
         return self.rules < 4 or self.compat

@@ -195,19 +195,16 @@ def prepare_datasets(
         if not stream:
             dataset = listed(name, dataset) if is_stream(dataset) else dataset
             check_dataset(name, dataset)
-        reader, workers = (
-            _Reader(dataset, collation, config.seed, find_generators(dataset, only_albumentations=True)),
-            config.data.workers,
-        )
+        reader = _Reader(dataset, collation, config.seed, find_generators(dataset, only_albumentations=True))
+        workers = config.data.workers
         if workers == "auto":
             # Without fork, a worker would import the user's script again.
             start_method = (
                 multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
             )
             workers = default_workers(cores, device) if start_method == "fork" and not reader.takes_whole_batches else 0
-        (made := DatasetLoader(reader, min(workers, 1) if stream else workers, device, stream)).seed_own_generators(
-            config
-        )
+        made = DatasetLoader(reader, min(workers, 1) if stream else workers, device, stream)
+        made.seed_own_generators(config)
         return made
 
     train_loader, named = loader("train_data", train), named_sets(val)

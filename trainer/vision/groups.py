@@ -71,11 +71,10 @@ def shared_groups(train: Source, other: Source) -> dict[str, int]:
 
 def columns_beside(names: Sequence[str], config: DataConfig) -> dict[str, str]:
     """Returns the columns to keep beside the labels, by their keys: those of groups and folds, and likely groups."""
-    asked = {"group": config.group_column, "folds": config.folds}
     named = {
         key: name
-        for key, wanted in asked.items()
+        for key, wanted in config.other_columns.items()
         for name in reversed(names)
-        if isinstance(wanted, str) and plain(wanted) in (plain(name), plain(name.removeprefix("json.")))
+        if plain(wanted) in (plain(name), plain(name.removeprefix("json.")))
     }
     return named | {FOUND + name: name for name in _likely_groups(names, config) if name not in named.values()}

@@ -166,8 +166,8 @@ def _drawn_folds(source: Source, count: int, units: Units) -> np.ndarray:
 
 
 def check_columns(source: Source, config: DataConfig) -> None:
-    for key, name in (("group", config.group_column), ("folds", config.folds)):
-        if isinstance(name, str) and key not in source.columns:
+    for key, name in config.other_columns.items():
+        if key not in source.columns:
             raise UserError(f"data.{key} is {name}, and {config.source} has no such column. Name one of its table.")
         if key in source.columns and len(gaps := np.flatnonzero(np.isin(source.columns[key], ("", "None", "nan")))):
             raise UserError(

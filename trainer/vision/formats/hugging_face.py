@@ -14,7 +14,7 @@ from typing import Any
 from trainer.errors import TrainerError, UserError
 from trainer.storage.cache import entry_folder, locked_cache
 from trainer.utils import first_line, log, some_of
-from trainer.vision.formats.naming import SPLIT_NAMES, files_by_split
+from trainer.vision.formats.naming import SPLIT_NAMES, files_by_split, title_of
 from trainer.vision.formats.reading import Reading
 from trainer.vision.formats.tars import check_whole
 from trainer.vision.limits import check_expansion
@@ -60,7 +60,7 @@ def open_parquet(files: Sequence[Path], root: Path | None, config: Reading) -> S
 
 
 def open_split(builder: str, shards: list[Path], config: Reading) -> Source:
-    where = f"{shards[0]} and {len(shards) - 1} more" if len(shards) > 1 else str(shards[0])
+    where = title_of(shards)
     advice = "Fetch it again. An archive of class folders must be unpacked first."
     folder = entry_folder(config, "arrow", f"{shards[0].resolve()} {len(shards)}")
     with locked_cache(folder), _datasets(f"{where} cannot be read as {builder}", advice) as datasets:

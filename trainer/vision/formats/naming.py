@@ -100,3 +100,8 @@ def usual(names: Iterable[str], known: Sequence[str], key: str, where: str) -> s
     if len(matches) > 1:
         raise UserError(f"{where} has {' and '.join(matches)}. Set {key} to the one that is meant.")
     return matches[0] if matches else None
+
+
+def title_of(shards: Sequence[Path]) -> str:
+    """Names a split's files in a message."""
+    return f"{shards[0]} and {len(shards) - 1} more" if len(shards) > 1 else str(shards[0])

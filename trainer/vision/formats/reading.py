@@ -29,10 +29,3 @@ class Reading(DataConfig):
                 "data.labels names several columns, and this data has arrays. Name one, with a row an image."
             )
         return next(iter(self.label_columns), None)
-
-    @property
-    def other_columns(self) -> dict[str, str]:
-        """Those that go with each image beside its label, by their key."""
-        return {
-            key: name for key, name in (("group", self.group_column), ("folds", self.folds)) if isinstance(name, str)
-        }

@@ -13,7 +13,7 @@ from trainer.errors import UserError
 from trainer.utils import ProgressLog
 from trainer.vision.encoded import Blobs, EncodedSource, stamp_of
 from trainer.vision.formats import hugging_face
-from trainer.vision.formats.naming import files_by_split
+from trainer.vision.formats.naming import files_by_split, title_of
 from trainer.vision.formats.reading import Reading
 from trainer.vision.formats.tars import as_plain_tar
 from trainer.vision.formats.webdataset import Tar
@@ -27,7 +27,7 @@ class _Members(Blobs):
     ) -> None:
         self._shards, self._plain, self._keys = shards, [path.absolute() for path in plain], np.array(keys, "T")
         self._numbers, self._starts, self.sizes = np.array(places, np.int64).T
-        self.origin, self.title = f"{shards[0].resolve()} {len(shards)}", _title(shards)
+        self.origin, self.title = f"{shards[0].resolve()} {len(shards)}", title_of(shards)
         self.stamps = np.arange(len(places)) ^ hash((*(stamp_of(os.fsencode(one))[1] for one in shards), *places[0]))
 
     def get(self, row: int) -> bytes:
@@ -40,10 +40,6 @@ class _Members(Blobs):
 
 def open_tars(files: Sequence[Path], root: Path | None, config: Reading) -> SplitOpeners:
     return {split: partial(_open, shards, config) for split, shards in files_by_split(files, root).items()}
-
-
-def _title(shards: Sequence[Path]) -> str:
-    return f"{shards[0]} and {len(shards) - 1} more" if len(shards) > 1 else str(shards[0])
 
 
 def _open(shards: list[Path], config: Reading) -> Source:
@@ -71,9 +67,9 @@ def _open(shards: list[Path], config: Reading) -> Source:
                         values[name].append(tar.value(row, name))
         work.advance()
     if not places:
-        raise UserError(f"{_title(shards)} holds no images. Write or fetch the set again.")
+        raise UserError(f"{title_of(shards)} holds no images. Write or fetch the set again.")
     from trainer.vision.formats.columns import labels_from_values
 
-    found = labels_from_values({name: values[name] for name in labels}, _title(shards), config)
+    found = labels_from_values({name: values[name] for name in labels}, title_of(shards), config)
     columns = {key: np.array(list(map(str, values[name]))) for key, name in beside.items()}
     return EncodedSource(_Members(shards, plain, places, keys), found._replace(columns=columns))
