@@ -17,16 +17,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from trainer import load_config
 from trainer.distributed.world import join
-from trainer.engine.build import build_run
 from trainer.engine.objects import UserObjects
-from trainer.vision import modality
+from trainer.engine.resolve import resolve_run
 
 
 def training_flops(layers: list[str]) -> float:
     """Those of convolutions and matrix products, the optimizer's included. A multiply-add is two."""
     config = load_config(layers, "backend.device=cpu")
-    parts = build_run(config, UserObjects(), modality, join(config.backend))
-    inputs = parts.data.example(parts.plan.batch_size)
+    parts = resolve_run(config, UserObjects(), join(config.backend))
+    inputs = parts.data.example(parts.plan.batch_size).inputs
     with FlopCounterMode(display=False) as counter:
         parts.model(inputs).square().mean().backward()
         parts.optimization.optimizer.step()

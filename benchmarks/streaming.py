@@ -32,8 +32,8 @@ from contenders.product import product, settings
 from contenders.relay import DelayingRelay
 from contenders.running import run
 from contenders.work import CLASSES, Work
+from trainer.data.formats.tar_members import as_tar
 from trainer.storage.objects import ObjectClient
-from trainer.vision.stream.tars import as_tar
 
 BUCKET, DELAY, IN_A_SHARD, SHARDS, LEAST_PIXELS = "benchmark", 0.03, 96, 160, 150_000
 EPOCH = IN_A_SHARD * SHARDS // 64

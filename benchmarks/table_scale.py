@@ -11,7 +11,9 @@ import time
 from pathlib import Path
 
 from trainer import load_config
-from trainer.vision.formats import open_location
+from trainer.data.locations import open_location
+from trainer.data.reading import Reading
+from trainer.vision.formats.images import ImageFormats
 
 PARTS = 10
 
@@ -35,7 +37,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as root:
             write_set(Path(root), count)
             began = time.perf_counter()
-            source = open_location(root, "data.source", load_config())["train"]()
+            source = open_location(root, "data.source", Reading.of(config := load_config(), ImageFormats(config)))[
+                "train"
+            ]()
             seconds = time.perf_counter() - began
             assert len(source) == count and all(Path(source.name(index)).exists() for index in range(0, count, 997))
             print(json.dumps({"rows": count, "seconds": round(seconds, 1)}), flush=True)

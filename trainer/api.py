@@ -109,9 +109,8 @@ def evaluate(
 
 def _score(config: Config, objects: UserObjects) -> dict[str, Any]:
     from trainer.engine.score import score
-    from trainer.vision import modality
 
-    return score(config, objects, modality)
+    return score(config, objects)
 
 
 def load(
@@ -174,10 +173,12 @@ def _run(config: Config, objects: UserObjects, model_everywhere: bool = False) -
 
             from trainer.engine.folds import run_folds
             from trainer.engine.run import run
-            from trainer.vision import modality
+            from trainer.modality import load_modality
+
+            load_modality(config.data.modality)
 
         runs_all_folds = config.data.folds and config.data.fold is None and objects.train_data is None
-        return (run_folds if runs_all_folds else run)(config, objects, modality, stop, model_everywhere)
+        return (run_folds if runs_all_folds else run)(config, objects, stop, model_everywhere)
 
 
 def run_for_summary(config: Config) -> dict[str, Any]:

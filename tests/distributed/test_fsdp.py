@@ -12,6 +12,7 @@ from support.nets import Net, Tangled
 from support.runs import Run, Runs, config_for, difference, fit_all, summary, untimed_rows, weights
 from trainer.backend.fsdp_units import find_units
 from trainer.commands.profile import profile
+from trainer.models.probe import Trial
 
 SAVING = ["checkpoint.every_steps=7", "checkpoint.keep=9"]
 CLIP, AWKWARD = "optim.clip_norm=0.2", "model.args.awkward=true"
@@ -103,7 +104,7 @@ def test_four_micro_batches_on_three_processes(root, pictures, tmp_path):
 
 
 def test_a_unit_is_a_module_whose_weights_only_it_uses():
-    units = find_units(Tangled(3), torch.rand(2, 3, 12, 12))
+    units = find_units(Trial(Tangled(3), torch.rand(2, 3, 12, 12)))
     assert set(units) == {"attention", "viewed", "overwriting.1", "tied", ""} and units[-1] == ""
 
 

@@ -21,6 +21,7 @@ from support.runs import Run, Runs, config_for, cut_at, difference, rows, summar
 from trainer.checkpoint import writer
 from trainer.models.activation_checkpointing import checkpointing
 from trainer.models.blocks import find_blocks
+from trainer.models.probe import Trial
 from trainer.storage.local import LocalStore
 from trainer.utils.patching import replaced
 
@@ -101,7 +102,7 @@ def test_blocks_are_found_that_keep_less_and_give_the_same_gradients(name):
     build, shape = MODELS[name]
     plain, recomputed, inputs = build(), build(), torch.randn(shape)
     recomputed.load_state_dict(plain.state_dict())
-    with checkpointing(recomputed, find_blocks(recomputed, inputs)):
+    with checkpointing(recomputed, find_blocks(Trial(recomputed, inputs))):
         less, state = kept_and_gradients(recomputed, inputs)
     more, expected = kept_and_gradients(plain, inputs)
     assert difference(state, expected) == 0 and less < 0.6 * more

@@ -7,12 +7,12 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import trainer
+from support.formats import open_images
 from support.runs import config_for, cut_at, difference, fit_all
 from trainer import UserError, load_config
 from trainer.config.plan import make_plan
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
-from trainer.vision.splits import open_splits
 
 LABELS = np.repeat([0, 1, 2], [48, 12, 4])
 
@@ -27,7 +27,7 @@ def skewed(tmp_path_factory):
 
 def test_a_repeated_sample_is_augmented_anew(skewed):
     config = load_config(f"data.source={skewed}", "train.sampling=balanced", "train.batch_size=64", "augment.pad=3")
-    data = prepare_images(config, open_splits(config), torch.device("cpu"), 1, InputDefaults())
+    data = prepare_images(config, open_images(config), torch.device("cpu"), 1, InputDefaults())
     plan = make_plan(config, 64, 1)
     inputs, targets = next(data.train.batches(data.sampler.requests(plan, plan.local_micro_batches(0, 1))))
     assert targets.bincount().tolist() == [22, 21, 21] and len(inputs[targets == 2].unique(dim=0)) > 15

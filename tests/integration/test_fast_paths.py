@@ -16,18 +16,18 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as reference
 
 import trainer
+from support.formats import open_images
 from support.groups import in_group
 from support.images import write_folders
 from support.nets import Net
 from support.runs import BIN, command, config_for, difference, fit_all
 from trainer.backend.allocator import keeping_freed_tensors
 from trainer.data import Request
+from trainer.data.threads import Threads
 from trainer.engine import batch_size
-from trainer.vision import decode
+from trainer.vision.decoding import decode
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
-from trainer.vision.splits import open_splits
-from trainer.vision.threads import Threads
 from trainer.vision.transforms.geometry import random_box
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.5, 1.0, 0.25]
@@ -61,7 +61,7 @@ def test_real_photos_decode_as_in_pillow(real_data):
 def test_training_batches_are_those_of_torchvision(photos, size, interpolation, kind, grey_levels):
     settings = {"source": str(photos), "image_size": size, "mean": MEAN, "std": STD, "interpolation": interpolation}
     config = trainer.load_config({"data": settings | {"workers": 0}})
-    splits = open_splits(config, packing="wanted")
+    splits = open_images(config, packing="wanted")
     loader = prepare_images(config, splits, torch.device("cpu"), 3, InputDefaults()).train
     [batch], flips = loader.batches([Request(5, np.arange(16))]), []
     for index, draws in enumerate(loader.reader.geometry.draws(0, 5, np.arange(16))):
@@ -94,7 +94,7 @@ def test_one_by_one_gives_the_very_values_of_the_batch(photos, monkeypatch):
     config = trainer.load_config(f"data.source={photos}", "data.image_size=[60,70]", "data.channel_order=bgr")
 
     def inputs():
-        loader = prepare_images(config, open_splits(config), torch.device("cpu"), 2, InputDefaults()).train
+        loader = prepare_images(config, open_images(config), torch.device("cpu"), 2, InputDefaults()).train
         return next(loader.batches([Request(0, np.arange(16))])).inputs
 
     fast = inputs()

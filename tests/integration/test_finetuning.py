@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 import trainer
+from support.formats import open_images
 from support.images import write_folders
 from support.nets import Net
 from support.runs import config_for, difference, fit_all, weights
@@ -19,7 +20,6 @@ from trainer.config.schema import ModelConfig
 from trainer.data import Request
 from trainer.vision.models import build_model, input_defaults
 from trainer.vision.module import prepare_images
-from trainer.vision.splits import open_splits
 
 ONE_STEP = ["train.steps=1", "train.micro_batch_size=16", "schedule.warmup_steps=0", "optim.weight_decay=0"]
 
@@ -41,7 +41,7 @@ def published(tmp_path_factory):
 def test_pretrained_weights_bring_timms_own_preprocessing(published, tmp_path):
     write_folders(tmp_path / "set", lambda index: (150 + 9 * index, 200 - 7 * index), train=3, val=3)
     config = load_config("finetune", "data.source=set", f"model.name=timm/local-dir:{published}")
-    data = prepare_images(config, open_splits(config), torch.device("cpu"), 1, input_defaults(config.model))
+    data = prepare_images(config, open_images(config), torch.device("cpu"), 1, input_defaults(config.model))
     [(inputs, _)] = data.val.batches([Request(0, torch.arange(3).numpy())])
     theirs = timm.data.create_transform(
         **timm.data.resolve_model_data_config(timm.create_model(f"local-dir:{published}"))

@@ -6,6 +6,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import trainer
+from support.formats import open_images
 from support.nets import Net
 from support.runs import config_for, difference, fit_all, summary
 from trainer.commands.profile import profile
@@ -13,7 +14,6 @@ from trainer.data import Request
 from trainer.distributed.launch.spawn import spawn
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
-from trainer.vision.splits import open_splits
 
 pytestmark = pytest.mark.gpu
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -60,7 +60,7 @@ def test_every_strategy_ends_where_one_process_does(pictures, tmp_path):
 def test_augmentation_on_the_device_is_that_of_the_cpu(pictures, device):
     config, batches = trainer.load_config(config_for(pictures), ON_THE_DEVICE), []
     for where in ("cpu", device):
-        loader = prepare_images(config, open_splits(config), torch.device(where), 1, InputDefaults()).train
+        loader = prepare_images(config, open_images(config), torch.device(where), 1, InputDefaults()).train
         batches += loader.batches([Request(0, np.arange(16))])
     assert all(torch.allclose(ours, theirs.cpu(), atol=1e-2) for ours, theirs in zip(*batches, strict=True))
 
@@ -78,7 +78,7 @@ def test_batches_that_are_copied_on_a_side_stream_arrive_whole(pictures):
     config = trainer.load_config(config_for(pictures), "data.resident_mb=0", "data.workers=2", "data.image_size=224")
     requests, sums = [Request(epoch, np.arange(96)) for epoch in range(20)], []
     for where in ("cpu", "cuda"):
-        loader = prepare_images(config, open_splits(config), torch.device(where), 2, InputDefaults()).train
+        loader = prepare_images(config, open_images(config), torch.device(where), 2, InputDefaults()).train
         sums.append(torch.stack([batch.inputs.double().sum((1, 2, 3)) for batch in loader.batches(requests)]).cpu())
     assert torch.allclose(*sums, atol=1)
 

@@ -11,16 +11,17 @@ import torch
 from PIL import Image
 
 import trainer
+from support.formats import open_images
 from support.groups import in_group
 from support.images import write_folders
 from support.runs import answer, config_for, cut_at, difference, in_this_process, summary
 from trainer import UserError, load_config
 from trainer.data import Request
 from trainer.storage.cache import release_all
-from trainer.vision import encoded, screening
+from trainer.vision import encoded
+from trainer.vision.decoding import screening
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
-from trainer.vision.splits import open_splits
 
 BROKEN = ["set/train/ant/003.png", "set/train/cow/050.png", "set/val/bee/004.png"]
 LAZY = ["data.screen=lazy", "data.max_unreadable=0.05", "backend.exact=true", "checkpoint.every_steps=4"]
@@ -57,7 +58,7 @@ def test_unreadable_images_give_one_run_on_any_layout_and_are_reported(broken, a
 
 def test_a_stand_in_brings_its_own_label(broken):
     config = load_config(broken, LAZY, "augment.pad=0", "augment.flip=false")
-    loader = prepare_images(config, open_splits(config), torch.device("cpu"), 1, InputDefaults()).train
+    loader = prepare_images(config, open_images(config), torch.device("cpu"), 1, InputDefaults()).train
     [batch] = loader.batches([Request(0, np.arange(96))])
     assert len(batch.replaced) == 2
     for row in batch.replaced:
@@ -108,7 +109,7 @@ def test_decoding_on_the_device_gives_the_hosts_crops_to_within_rounding(device,
             "data.scale=255",
         )
         config = load_config("data.source=set", settings, f"data.decode={where}", "data.workers=1")
-        loader = prepare_images(config, open_splits(config), torch.device(device), 1, InputDefaults()).train
+        loader = prepare_images(config, open_images(config), torch.device(device), 1, InputDefaults()).train
         found += [batch.inputs for batch in loader.batches([Request(0, np.arange(9))])]
     assert 0 < (found[0] - found[1]).abs().max() <= (1 if device == "cpu" else 4)
 
@@ -132,7 +133,7 @@ def test_the_cache_evicts_what_was_least_recently_used_and_is_not_in_use(picture
     kept = train("c", f"data.cache_mb={2.2 * one_set / 2**20}")
     assert second < kept and first - kept
     assert sum(path.stat().st_size for name in kept for path in Path("cache", name).iterdir()) <= 2.2 * one_set
-    open_splits(load_config("data.source=b", "data.cache_dir=cache"), packing="wanted")
+    open_images(load_config("data.source=b", "data.cache_dir=cache"), packing="wanted")
     left = answer("cache", "data.cache_dir=cache", "--clear", "--json")["entries"]
     assert {entry["name"] for entry in left} == second and all(entry["in_use"] for entry in left)
     release_all()

@@ -11,7 +11,7 @@ from support.runs import config_for, difference, succeed, weights
 from trainer import UserError
 from trainer.backend.hardware import choose_precision
 from trainer.config.schema import ModelConfig
-from trainer.models.probe import probe_model
+from trainer.models.probe import Trial, probe_model
 from trainer.vision.models import build_model
 
 SHORT = ["train.steps=2", "train.batch_size=8"]
@@ -111,7 +111,7 @@ def test_a_model_that_does_not_fit_is_refused_before_anything_is_written(picture
 def test_auto_takes_bf16_only_where_it_pays_on_hardware_that_has_it(name, size, batch, pays, has_it, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_it)
     probe = probe_model(
-        build_model(ModelConfig(name=name), 10, (3, size, size), None), torch.zeros(2, 3, size, size), "auto"
+        Trial(build_model(ModelConfig(name=name), 10, (3, size, size), None), torch.zeros(2, 3, size, size)), "auto"
     )
     expected = "bf16" if pays and has_it else "fp32"
     assert choose_precision("auto", torch.device("cpu"), probe, batch) == expected

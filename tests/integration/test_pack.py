@@ -15,11 +15,12 @@ import xxhash
 from PIL import Image
 
 import trainer
+from support.formats import open_images
 from support.images import CLASSES, save
 from support.runs import ROOT, answer, config_for, difference, fit_all, in_this_process
-from trainer.vision.cache import pack_file, shrinking
-from trainer.vision.cache.pack_file import PackFile
-from trainer.vision.splits import open_splits
+from trainer.data import pack_file
+from trainer.data.pack_file import PackFile
+from trainer.vision.decoding import shrinking
 
 CROPPED = ["augment.preset=imagenet", "data.image_size=16", "train.steps=8", "data.cache_dir=cache"]
 SHRUNK = ["data.shrink_to=20", "data.jpeg_quality=80"]
@@ -44,7 +45,7 @@ def packed(source, *overrides):
 
 def opened(source, *overrides):
     config = trainer.load_config(f"data.source={source}", "data.cache_dir=cache", *overrides)
-    return open_splits(config, packing="wanted").sources
+    return open_images(config, packing="wanted").sources
 
 
 def by_pillow(name):

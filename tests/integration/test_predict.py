@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 import trainer
 from support.images import write_folders
 from support.runs import config_for, in_this_process, succeed
-from trainer.commands.predict import as_cell
+from trainer.tasks.answer_table import as_cell
 
 NAMES = {"ant": "=SUM(A1)", "bee": 'say "hi", <b>', "cow": "-7"}
 

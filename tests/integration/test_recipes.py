@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
 import trainer
-from support.formats import flat, write_netcdf
+from support.formats import flat, open_images, write_netcdf
 from support.images import CLASSES, write_folders
 from support.runs import rows, summary
 from trainer import load_config
@@ -19,11 +19,10 @@ from trainer.config.files import shipped_configs
 from trainer.config.plan import make_plan
 from trainer.data import Request
 from trainer.optim import learning_rate, make_optimizer
-from trainer.tasks.choice import make_task
+from trainer.tasks.choice import TaskRequest, supervised_task
 from trainer.vision.models import build_model
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
-from trainer.vision.splits import open_splits
 
 IMAGENET, MNIST, CIFAR = 1_281_167, 60_000, 40_000
 RMSPROP = ("cifar10-nasbench101", "optim/nasbench101-rmsprop")
@@ -126,7 +125,7 @@ def test_an_imagenet_recipe_has_torchvisions_validation_and_its_own_noise_and_lo
         load_config(name, "data.source=set"),
         torchvision.models.ResNet18_Weights.IMAGENET1K_V1.transforms(),
     )
-    data = prepare_images(config, open_splits(config), torch.device("cpu"), 1, InputDefaults())
+    data = prepare_images(config, open_images(config), torch.device("cpu"), 1, InputDefaults())
     [batch] = data.val.batches([Request(0, np.arange(3))])
     expected = torch.stack([theirs(pil_to_tensor(Image.open(path))) for path in sorted(Path("set/val").glob("*/*"))])
     assert (batch.inputs - expected).abs().max() * min(theirs.std) * 255 < 1.01
@@ -139,7 +138,8 @@ def test_an_imagenet_recipe_has_torchvisions_validation_and_its_own_noise_and_lo
 
     logits = torch.randn(3, 3, requires_grad=True)
     loss = torch.nn.functional.cross_entropy(logits, batch.targets, label_smoothing=smoothing)
-    assert make_task(config, data, None, None).loss(logits, batch) == loss
+    task = supervised_task(TaskRequest(config, data, torch.nn.Identity(), batch, logits))
+    assert task.losses(logits, batch) == {"loss": loss}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import trainer
 from support.nets import Net
 from support.runs import config_for, cut_at, in_this_process
 from trainer import UserError
-from trainer.config.schema import AugmentConfig
+from trainer.config.images import AugmentConfig
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.transforms.augment import resolve_augment
 

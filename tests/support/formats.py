@@ -11,7 +11,8 @@ from PIL import Image
 
 from support.images import save, write_idx
 from trainer import load_config
-from trainer.vision.splits import open_splits
+from trainer.data.splits.opening import open_splits
+from trainer.vision.formats.images import ImageFormats
 
 CLASSES = 12  # more than ten, because as text 10 sorts before 2
 
@@ -26,8 +27,12 @@ def make_splits(train=48, test=13, shape=(32, 32, 3)):
     }
 
 
+def open_images(config, packing="no"):
+    return open_splits(config, ImageFormats(config, packing=packing))
+
+
 def opened(source, *overrides, **settings):
-    return open_splits(load_config({"data": {"source": str(source), **settings}}, *overrides)).sources
+    return open_images(load_config({"data": {"source": str(source), **settings}}, *overrides)).sources
 
 
 def named_pixels(source):

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from support.formats import write_tar
+from support.formats import open_images, write_tar
 from trainer import load_config
 from trainer.config.plan import make_plan
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
-from trainer.vision.splits import open_splits
 
 SETTINGS = ["data.stream=true", "data.holdout=0", "data.mean=0", "data.std=1", "data.scale=255", "train.batch_size=8"]
 
@@ -41,7 +40,7 @@ def write_shards(root, counts, kind="tar", label=lambda number: number % 3, imag
 
 def streamed(source, *overrides):
     config = load_config(SETTINGS, {"data": {"source": str(source), "cache_dir": "cache"}}, *overrides)
-    return config, prepare_images(config, open_splits(config), torch.device("cpu"), 1, InputDefaults())
+    return config, prepare_images(config, open_images(config), torch.device("cpu"), 1, InputDefaults())
 
 
 def numbers_in(batch):

@@ -16,10 +16,10 @@ import pytest
 from support.formats import as_cifar, as_npz, make_splits, opened, write_netcdf, write_tar
 from support.images import write_idx
 from trainer import UserError
-from trainer.vision import limits
+from trainer.data.formats import limits
+from trainer.data.formats.netcdf_header import check_length
+from trainer.data.formats.plain_pickle import load_plain
 from trainer.vision.formats.idx import read_idx
-from trainer.vision.formats.netcdf_header import check_length
-from trainer.vision.formats.plain_pickle import load_plain
 
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = RNG.integers(0, 256, (30, 5, 6), dtype=np.uint8), np.arange(30, dtype=np.int32) // 10

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support.formats import opened, png
+import trainer
+from support.formats import open_images, opened, png
 from support.images import save
 from trainer import load_config
 from trainer.data.sampler import Request
 from trainer.errors import UserError
-from trainer.vision import modality
-from trainer.vision.splits import open_splits
+from trainer.vision.models.published import pretrained_outputs
 
 NAMES = ["fern", "moss", "reed"]
 BOTH = pytest.mark.parametrize("stream", ["data.stream=false", "data.stream=true"])
@@ -110,7 +110,7 @@ def test_a_pack_that_dropped_transparency_is_not_used_for_a_rare_transparent_ima
     save(Path("set/fern/002.png"), np.zeros((12, 12, 4), np.uint8))
     for alpha, shown in (("drop", 0), ("auto", 255), ("drop", 0)):
         config = load_config("data.source=set", "data.holdout=0", f"data.alpha={alpha}")
-        assert (open_splits(config, packing="wanted").train.image(1) == shown).all()
+        assert (open_images(config, packing="wanted").train.image(1) == shown).all()
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_minus_one_is_no_class_in_shards(form, stream):
 @pytest.mark.parametrize("mark", ["-1", "-1.0", "-999"])
 def test_a_negative_placeholder_is_no_class_in_a_table(mark):
     table([number % 3 if number % 5 else mark for number in range(15)])
-    with pytest.raises(UserError, match="no label, or a negative one, for 3 of its 15 images"):
+    with pytest.raises(UserError, match="no label, or a negative one, for 3 of its 15 samples"):
         opened("set")
 
 
@@ -392,16 +392,17 @@ def test_a_few_sample_images_do_not_take_the_place_of_the_archive_beside_them():
     assert len(opened("set", "data.exclude=samples", "data.holdout=0")["train"]) == 500
 
 
-def test_a_pattern_that_matches_nothing_is_named(messages):
+def test_a_pattern_that_matches_nothing_is_refused():
     classes()
-    assert read("set", "data.exclude=[*.gif, 1.jpg]").total() == 11
-    assert messages.text.count("matches nothing") == 1 and "*.gif" in messages.text
+    assert read("set", "data.exclude=[1.jpg]").total() == 11
+    with pytest.raises(UserError, match=r"data.exclude has \*.gif, which matches nothing"):
+        trainer.fit("data.source=set", "data.exclude=[*.gif, 1.jpg]", "data.min_val_classes=0", "train.batch_size=2")
 
 
 def test_a_pretrained_models_classes_are_matched_by_name():
     from timm.data import ImageNetInfo
 
     synsets, config = ImageNetInfo("imagenet-1k").label_names(), load_config().model
-    assert modality.pretrained_outputs(config, synsets[::-1]) == list(range(999, -1, -1))
+    assert pretrained_outputs(config, synsets[::-1]) == list(range(999, -1, -1))
     with pytest.raises(UserError, match="scores ImageNet's classes, and the data has bird0"):
-        modality.pretrained_outputs(config, [f"bird{number}" for number in range(1000)])
+        pretrained_outputs(config, [f"bird{number}" for number in range(1000)])

@@ -8,14 +8,14 @@ import torch
 from PIL import Image, ImageOps
 from torchvision.transforms import InterpolationMode, v2
 
+from support.formats import open_images
 from support.images import write_folders
 from trainer import UserError, load_config
-from trainer.config.schema import AugmentConfig
+from trainer.config.images import AugmentConfig
 from trainer.data import Request
 from trainer.utils.seeding import Stream, derive, uniforms
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
-from trainer.vision.splits import open_splits
 from trainer.vision.transforms import colour, masks
 from trainer.vision.transforms.augment import flipped, resolve_augment, shifted
 from trainer.vision.transforms.policy import Policy
@@ -34,7 +34,7 @@ def noise(*shape):
 
 def train_loader(source, *overrides):
     config = load_config(f"data.source={source}", *overrides)
-    return prepare_images(config, open_splits(config), torch.device("cpu"), 2, InputDefaults(24)).train
+    return prepare_images(config, open_images(config), torch.device("cpu"), 2, InputDefaults(24)).train
 
 
 def take(loader, indices, epoch=0, **place):
@@ -216,7 +216,7 @@ def one_image(pixels, *overrides, epochs=60):
     """As the model gets it in each epoch, and in validation, in grey levels."""
     np.savez("set.npz", x_train=[pixels] * 2, y_train=[0, 1], x_val=[pixels], y_val=[0])
     config = load_config("data.source=set.npz", "data.mean=0", "data.std=1", "data.scale=255", *overrides)
-    data = prepare_images(config, open_splits(config), torch.device("cpu"), 2, InputDefaults(24))
+    data = prepare_images(config, open_images(config), torch.device("cpu"), 2, InputDefaults(24))
     return [take(data.train, [0], epoch).inputs[0, 0].numpy() for epoch in range(epochs)], take(data.val, [0]).inputs[
         0, 0
     ].numpy()

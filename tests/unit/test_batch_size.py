@@ -10,6 +10,7 @@ from torch import nn
 import trainer
 from trainer.config.plan import largest_micro_batch
 from trainer.engine import batch_size
+from trainer.models.probe import Trial
 
 
 def peak_bytes_of_a_step(model, inputs):
@@ -27,14 +28,30 @@ def test_a_step_at_the_chosen_size_fits_and_fills_over_half_of_the_memory(name, 
     model, config = torchvision.models.get_model(name), trainer.load_config("train.batch_size=100000")
     room, libraries = megabytes << 20, 1 << 30  # as docs/speed.md has it
     most = batch_size.sample_limits(
-        model, lambda count: torch.ones(count, 3, 64, 64), config, "fp32", 1, libraries + room, 1 << 50
+        model,
+        lambda count: Trial(model, torch.ones(count, 3, 64, 64)),
+        100000,
+        config,
+        "fp32",
+        1,
+        libraries + room,
+        1 << 50,
     ).in_memory
     assert room / 2 < peak_bytes_of_a_step(model, torch.ones(most, 3, 64, 64)) < room
 
 
 def test_a_frozen_backbone_leaves_room_for_more_samples():
     model, config = torchvision.models.resnet18(), trainer.load_config("train.batch_size=100000")
-    arguments = (model, lambda count: torch.ones(count, 3, 64, 64), config, "fp32", 1, 2 << 30, 1 << 50)
+    arguments = (
+        model,
+        lambda count: Trial(model, torch.ones(count, 3, 64, 64)),
+        100000,
+        config,
+        "fp32",
+        1,
+        2 << 30,
+        1 << 50,
+    )
     whole = batch_size.sample_limits(*arguments).in_memory
     nn.ModuleList([model.conv1, model.bn1, model.layer1, model.layer2]).requires_grad_(False)
     assert batch_size.sample_limits(*arguments).in_memory > 3 * whole

@@ -168,10 +168,10 @@ def test_text_comes_back_as_it_was_saved_and_other_bytes_are_refused():
     for _ in range(500):
         encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
         text = "path " + " ".join(rng.sample(western + others * (encoding != "cp1252"), 2))
-        assert decode_text(text.encode(encoding), Path(), warn=False) == text
-    assert decode_text(b"\xfe\xff\0a", Path()) == "a" and decode_text(b"", Path()) == ""
+        assert decode_text(text.encode(encoding)) == text
+    assert decode_text(b"\xfe\xff\0a") == "a" and decode_text(b"") == ""
     with pytest.raises(UnicodeError):
-        decode_text("path,label\n猫、犬.png,a".encode("shift_jis"), Path())
+        decode_text("path,label\n猫、犬.png,a".encode("shift_jis"))
 
 
 def test_a_leading_zero_is_not_octal():

@@ -11,7 +11,8 @@ import pytest
 import torchvision
 from PIL import Image
 
-from trainer.vision.decode import Decoding, UnreadableError, decode, decoded_shape, examine
+from trainer.data.unreadable import UnreadableError
+from trainer.vision.decoding.decode import Decoding, decode, decoded_shape, examine
 
 pytestmark = pytest.mark.filterwarnings("ignore:The image decoding", "ignore:Image size")
 
@@ -141,7 +142,7 @@ def png_declaring(width, height):
 def test_an_unreadable_image_is_named_with_its_reason(content, reason):
     Path("a.jpg").write_bytes(content)
     for read in (decode, examine):
-        with pytest.raises(UnreadableError, match=f"^Cannot read the image a.jpg: .*{reason}"):
+        with pytest.raises(UnreadableError, match=f"^Cannot read a.jpg: .*{reason}"):
             read("a.jpg")
 
 

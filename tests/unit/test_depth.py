@@ -13,8 +13,9 @@ from PIL import Image, ImageOps
 import trainer
 from support.formats import flat, opened
 from trainer import UserError
-from trainer.vision import decode as decoder
-from trainer.vision.decode import Decoding, UnreadableError, decode, decoded_shape
+from trainer.data.unreadable import UnreadableError
+from trainer.vision.decoding import decode as decoder
+from trainer.vision.decoding.decode import Decoding, decode, decoded_shape
 
 FULL = Decoding(full_depth=True)
 VALUES = np.random.default_rng(0).integers(0, 65536, (20, 24, 13), np.uint16)

@@ -5,12 +5,12 @@ import pytest
 import torch
 from torchvision import datasets, transforms
 
+from support.formats import open_images
 from support.images import save, write_folders
 from trainer import UserError, load_config
 from trainer.data.sampler import Request
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
-from trainer.vision.splits import open_splits
 from trainer.vision.transforms.geometry import Geometry, random_box
 
 
@@ -21,7 +21,7 @@ def photos(tmp_path_factory):
 
 def prepare(source, *overrides):
     config = load_config(f"data.source={source}", *overrides)
-    return prepare_images(config, open_splits(config), torch.device("cpu"), 2, InputDefaults(24))
+    return prepare_images(config, open_images(config), torch.device("cpu"), 2, InputDefaults(24))
 
 
 def take(loader, indices, epoch=0):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from trainer.vision import jpeg_region
-from trainer.vision.decode import PLAIN, UnreadableError, decode, decode_part
+from trainer.data.unreadable import UnreadableError
+from trainer.vision.decoding import jpeg_region
+from trainer.vision.decoding.decode import PLAIN, decode, decode_part
 
 RNG = np.random.default_rng(0)
 needs_the_library = pytest.mark.skipif(jpeg_region.library() is None, reason="needs libturbojpeg 3")
@@ -43,7 +44,7 @@ def check(content, count=12):
     "settings", [{"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}, {"mode": "L"}, {"restart_marker_rows": 1}]
 )
 def test_any_region_has_pillows_pixels(settings, monkeypatch):
-    monkeypatch.setattr("trainer.vision.decode.decode", None)
+    monkeypatch.setattr("trainer.vision.decoding.decode.decode", None)
     for height, width in RNG.integers(1, 150, (40, 2)).tolist():
         check(jpeg(height, width, **settings))
 

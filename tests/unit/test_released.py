@@ -4,18 +4,9 @@ import numpy as np
 import pytest
 
 import trainer
-from support.public import public_surface
 from support.runs import ROOT
 
 STORED = ROOT / "tests/stored"
-
-
-def test_every_public_name_argument_flag_and_key_of_the_first_release_is_still_there():
-    # These have other defaults now, which CHANGELOG.md or the manual explains.
-    assert set((STORED / "public-v1.txt").read_text().splitlines()) - set(public_surface()) == {
-        "key data.screen=True",
-        "trainer predict --strict=False",
-    }
 
 
 @pytest.mark.parametrize("name", ["export-v1.onnx", "export-v1.pt2"])

@@ -16,9 +16,9 @@ from support.shards import batches, image_of, streamed, write_shards
 from support.web import serving
 from trainer import RunError, UserError
 from trainer.data import Request
+from trainer.data.formats.tar_members import samples_in
 from trainer.data.sampler import ShardSampler
 from trainer.storage.shard_cache import ShardCache
-from trainer.vision.stream.tars import samples_in
 
 SHARD = 30_720  # bytes of a tar of 12 samples
 EPOCH = "train.epochs=1"

@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from trainer.models.probe import dry_run, versions_of
+from trainer.models.probe import Trial, versions_of
 
 # Smaller units would cost more in collectives than they save in memory.
 _LEAST_SIZE, _MOST_UNITS = 1 << 20, 64
 
 
-def find_units(model: nn.Module, inputs: Any) -> tuple[str, ...]:
-    """The modules' paths, inner ones first. The last is the model's own, which takes what is left."""
-    watch = _UsageTracer()
+def find_units(trial: Trial) -> tuple[str, ...]:
+    """Returns the modules' paths, inner ones first. The last is the model's own, which takes what is left."""
+    model, watch = trial.model, _UsageTracer()
     entering = [module.register_forward_pre_hook(watch.enter) for module in model.modules()]
-    dry_run(model, inputs, *entering, *(module.register_forward_hook(watch.leave) for module in model.modules()), watch)
+    trial.run(*entering, *(module.register_forward_hook(watch.leave) for module in model.modules()), watch)
     places = _registrations(model)
     least = max(_LEAST_SIZE, sum(parameter.numel() for parameter in places) // _MOST_UNITS)
     taken: set[nn.Parameter] = set()

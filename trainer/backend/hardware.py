@@ -32,7 +32,7 @@ def choose_precision(
     if asked == "auto":
         large = probe.multiply_adds * batch_size >= _LEAST_MULTIPLY_ADDS
         dense = device.type != "cpu" or probe.multiply_adds >= _LEAST_MULTIPLY_ADDS_AN_ACTIVATION * probe.activations
-        # Earlier releases ran those in fp32, and their runs resume to the same result.
+        # A resumed run that began in fp32 stays in it.
         wide = _has_large_activations(probe, batch_size) and not began_in_fp32
         return "bf16" if has_fast_bf16(device) and large and (dense or wide) else "fp32"
     if asked == "bf16" and not runs_bf16(device):

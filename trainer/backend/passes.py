@@ -32,8 +32,7 @@ class Passes:
             groups = _groups(dist.group.WORLD, teams, longest_wait(backend))
             own = _batch_norm_over(next(one for team, one in zip(teams, groups, strict=True) if world.rank in team))
             self._batch_norm = torch.compiler.disable(own) if backend.compile else own
-        # A stored run of an earlier release keeps PyTorch's rounding, and so its bits.
-        elif world.device.type == "cpu" and not (config.data.is_lenient or backend.exact or backend.compile):
+        elif world.device.type == "cpu" and backend.batchnorm == "portable" and not (backend.exact or backend.compile):
             self._batch_norm = _batch_norm_over(None)
 
     @contextmanager

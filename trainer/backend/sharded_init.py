@@ -1,9 +1,11 @@
 """Building a model that will be sharded, without a whole copy in each process."""
 
+import io
 import pickle
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import cloudpickle
 from torch import nn
 
 from trainer.distributed.nodes import run_long_on_main
@@ -30,3 +32,20 @@ def built_on_main(world: World, build: Callable[[], tuple[nn.Module, T]]) -> tup
             log.warning(f"Each process builds the whole model, because it cannot be pickled: {first_line(error)}.")
     skeleton = world.broadcast(skeleton)
     return built or (pickle.loads(skeleton) if skeleton else build())
+
+
+def on_main_for_all(world: World, model: nn.Module, work: Callable[[], T]) -> T:
+    """The first process does work that needs the weights. In each process's result, the modules are its own."""
+    result, modules, stream = run_long_on_main(world, work), list(model.modules()), io.BytesIO()
+    numbers = {id(module): number for number, module in enumerate(modules)}
+
+    class Writer(cloudpickle.Pickler):
+        def persistent_id(self, one: Any) -> int | None:
+            return numbers.get(id(one))
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, number: int) -> nn.Module:
+            return modules[number]
+
+    Writer(stream).dump(result)
+    return Reader(io.BytesIO(world.broadcast(stream.getvalue()))).load()

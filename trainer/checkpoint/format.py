@@ -7,10 +7,11 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from trainer.checkpoint.migrate import migrate_record
 from trainer.errors import RunError, UserError
 from trainer.storage import Store
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # The sections of tensors. Each has its own files.
 MODEL, OPTIMIZER, PROCESSES = "model", "optimizer", "processes"
 GROUPS, EMA, EMA_PROCESSES = "groups", "ema", "ema-processes"
@@ -44,10 +45,14 @@ class _Document(_Part):
                     "Upgrade portable-trainer."
                 )
             if recorded == _digest(content):
-                return cls.model_validate(content)
+                return cls.model_validate(content if version == FORMAT_VERSION else cls._migrated(content))
         except (ValueError, KeyError, TypeError):
             pass
         raise DamagedError(f"{location} is cut short or altered")
+
+    @classmethod
+    def _migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return content | {"run": migrate_record(content["run"])} if "run" in content else migrate_record(content)
 
 
 def _digest(content: dict[str, Any]) -> str:
@@ -90,38 +95,16 @@ class RunRecord(_Document):
     tensors: dict[str, list[int]]  # the shape of each parameter and buffer
     frozen: list[str]
     wandb_id: str
-    # Version 1 has neither.
     split: dict[str, Any] | None = None
     input_shape: list[int] | None = None  # of one sample, if it is one tensor
-    # From version 3: the user's optimizer, scheduler and callbacks, each by its class and settings.
-    objects: dict[str, str] = {}
+    objects: dict[str, str] = {}  # the user's optimizer, scheduler and callbacks, each by its class and settings
     numerics: dict[str, Any] = {}  # under backend.exact, what else the bits depend on
     target: dict[str, Any] | None = None  # the kind of labels. None is multiclass
-    # From version 4: what the user's model, loss, optimizer and scheduler were measured to do.
-    traits: dict[str, Any] = {}
-
-    @property
-    def rules(self) -> int:
-        """The format version whose rules the run was begun under, and keeps."""
-        return self.config.get("data.rules", 3)
-
-    @property
-    def is_version_1(self) -> bool:
-        return "split" not in self.model_fields_set
-
-    @property
-    def is_compat(self) -> bool:
-        """Whether its data is read as the first release read it."""
-        return self.config.get("data.compat", self.preprocessing is not None)
-
-    @property
-    def known_split(self) -> dict[str, Any] | None:
-        """With what a run of version 1 knows of a hold-out, in case it had one."""
-        if self.split or not (self.preprocessing and "val" in self.data and self.config["data.holdout"]):
-            return self.split
-        train, val = self.data["train"], self.data["val"]
-        known = {"share": self.config["data.holdout"], "samples": train.samples + val.samples}
-        return known | {"fingerprint": val.fingerprint, "classes": self.classes}
+    traits: dict[str, Any] = {}  # what the user's model, loss, optimizer and scheduler were measured to do
+    # A migration fills in the next three.
+    kept: dict[str, Any] = {}  # the settings that a resume takes where its command leaves them at their defaults
+    stands_for: dict[str, Any] = {}  # the values that the run's command now gives in place of the recorded ones
+    knows_test_split: bool = True
 
 
 class Best(_Part):

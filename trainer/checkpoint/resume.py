@@ -4,6 +4,7 @@ import glob
 import json
 import math
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from trainer.checkpoint.ownership import CHECKPOINTS, EMA_WEIGHTS, RECORD, WEIGH
 from trainer.checkpoint.run_folder import RunFolder
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config import Config, flattened, updated
-from trainer.config.keys import GIVEN_TO_FIT, automatic_keys, is_layout
+from trainer.config.keys import GIVEN_TO_FIT, default_of, is_layout
 from trainer.errors import RunError, TrainerError, UserError
 from trainer.redaction import redacted
 from trainer.storage import open_store
@@ -24,8 +25,8 @@ from trainer.utils import log, some_of
 _NOT_COMPARED = (
     *("train.epochs", "train.steps", "train.micro_batch_size"),
     *("data.source", "data.val", "data.test", "data.images", "data.labels", "data.subset", "data.encoding"),
-    *("data.image_dir", "data.compat", "data.stream", "task.kind", "distill.weights"),
-    *("data.rules", "data.exclude", "data.spellings", "data.numbered_classes"),
+    *("data.image_dir", "data.stream", "task.kind", "distill.weights"),
+    *("data.exclude", "data.spellings", "data.numbered_classes"),
 )
 _MOST_ROUNDING = 2e-5
 
@@ -74,31 +75,25 @@ def read_stored_run(folder: RunFolder) -> StoredRun:
         raise RunError(f"{error}. Restore it from a backup, or set run.dir to another folder.") from None
 
 
-def inherit(config: Config, record: RunRecord, processes: int) -> Config:
-    """Keeps what auto came to when the run began, and the rules by which its data was read."""
-    changes = {key: record.config[key] for key in automatic_keys(flattened(config)) if key in record.automatic}
-    for key, before in (("screen", True), ("stream", False)):
-        if getattr(config.data, key) == "auto" and record.preprocessing:
-            changes[f"data.{key}"] = record.config.get(f"data.{key}", before)
-    changes["data.rules"] = record.rules
-    if record.is_compat:
-        changes["data.compat"] = True
-    if config.augment.flip is None and config.augment.preset == "auto" and record.config["augment.flip"] is False:
-        changes["augment.flip"] = False  # as the first release chose for small photos
-    # The first release gave cosine to a DeepSpeed file without a scheduler, and its runs keep that.
-    may_keep = (record.is_version_1 and not config.run.accept_changes) or "schedule.name" in record.automatic
-    if may_keep and (record.config["schedule.name"], config.schedule.name) == ("cosine", "constant"):
-        log.warning("The run began with schedule.name=cosine, and keeps it.")
-        changes["schedule.name"] = "cosine"
-    batch, micro, present = config.train.batch_size, config.train.micro_batch_size, record.micro_batch_sizes[-1]
+def inherited_settings(asked: Mapping[str, Any], record: RunRecord, processes: int) -> dict[str, Any]:
+    """Returns what a resume keeps of the stored run: what auto came to, and the settings that a migration gave it.
+
+    `asked` is the command's config, by dotted key.
+    """
+    decided = [*record.automatic, *record.kept, *(("data.screen", "data.stream") if record.preprocessing else ())]
+    settings = {key: record.config[key] for key in decided if asked[key] == default_of(key)}
+    for key, value in record.stands_for.items():
+        if asked[key] == value and not asked["run.accept_changes"]:
+            log.warning(f"The run began with {key}={record.config[key]}, and keeps it.")
+            settings[key] = record.config[key]
+    batch, micro, present = asked["train.batch_size"], asked["train.micro_batch_size"], record.micro_batch_sizes[-1]
     if batch == "auto":
-        batch = changes["train.batch_size"] = record.config["train.batch_size"]
-    if micro == "auto" and batch % present == 0:
-        micro = present
-    # An earlier release shrank the micro-batch for more processes, while the config still named the first size.
-    if micro != "auto" and micro in record.micro_batch_sizes and batch // micro < processes and batch % present == 0:
-        micro = present
-    return updated(config, changes | {"train.micro_batch_size": micro})
+        batch = settings["train.batch_size"] = record.config["train.batch_size"]
+    # The command may still name a size that the run gave up, when it moved to more processes.
+    was_given_up = micro in record.micro_batch_sizes and batch // micro < processes
+    if (micro == "auto" or was_given_up) and batch % present == 0:
+        settings["train.micro_batch_size"] = present
+    return settings
 
 
 def differences(old: RunRecord, new: RunRecord, asked_micro_batch: int | str) -> list[str]:

@@ -15,6 +15,7 @@ from safetensors.torch import load
 from torch import Tensor
 
 from trainer.checkpoint.format import EMA, MODEL, OBJECTS, DamagedError, Manifest, RunRecord
+from trainer.checkpoint.migrate import migrate_preprocessing
 from trainer.checkpoint.objects import EXTRA_STATE, decode_state, extra_state_from_text
 from trainer.checkpoint.ownership import CHECKPOINTS, EMA_WEIGHTS, MANIFEST, RECORD, SUMMARY, WEIGHTS
 from trainer.checkpoint.run_folder import WEIGHTS_FORMAT_VERSION, RunFolder
@@ -43,6 +44,7 @@ class Weights:
     target: dict[str, Any] | None = None
     is_ema: bool = False  # and from a checkpoint, which holds the plain average
     record: RunRecord | None = None  # a file on its own has none
+    modality: str = "images"
     extra_state: dict[str, Any] = field(default_factory=dict)  # what the modules' get_extra_state gave
 
 
@@ -101,7 +103,7 @@ def _with_record(weights: Weights, run: Store | None) -> Weights:
     with suppress(DamagedError):  # the file is whole without it
         if run and RECORD in run.entries():
             record = RunRecord.read(run, RECORD)
-            return replace(weights, record=record, split=weights.split or record.known_split)
+            return replace(weights, record=record, split=weights.split or record.split)
     return weights
 
 
@@ -114,11 +116,11 @@ def _from_checkpoint(store: Store, folder: str, ema: bool) -> Weights:
             tensors.update(load(read_checked(store, folder, file)))
     run = manifest.run
     model = {key.removeprefix("model."): value for key, value in run.config.items() if key.startswith("model.")}
-    described = run.classes, run.preprocessing, model, run.known_split, run.input_shape, run.target
+    described = run.classes, run.preprocessing, model, run.split, run.input_shape, run.target
     extra_state: dict[str, Any] = {}
     for objects in (load(read_checked(store, folder, file)) for file in manifest.files if file.section == OBJECTS):
         extra_state |= decode_state(objects[EXTRA_STATE]) if EXTRA_STATE in objects else {}
-    return Weights(store.locate(folder), tensors, *described, ema, run, extra_state)
+    return Weights(store.locate(folder), tensors, *described, ema, run, run.config["data.modality"], extra_state)
 
 
 def _from_file(content: bytes, origin: str) -> Weights:
@@ -140,9 +142,10 @@ def _from_file(content: bytes, origin: str) -> Weights:
         if (version > 1 or "sha256" in metadata) and metadata["sha256"] != weights_sha256(tensors):
             raise ValueError
         described = ("classes", "preprocessing", "model", "split", "input_shape", "target")
-        weights = Weights(origin, tensors, *(json.loads(metadata.get(key, "null")) for key in described))
-        text = json.loads(metadata.get("extra_state", "null"))
-        return replace(weights, extra_state=extra_state_from_text(text)) if text else weights
+        facts = {key: json.loads(metadata[key]) for key in (*described, "modality", "extra_state") if key in metadata}
+        facts["preprocessing"] = migrate_preprocessing(facts.get("preprocessing"))
+        facts["extra_state"] = extra_state_from_text(text) if (text := facts.get("extra_state")) else {}
+        return Weights(origin, tensors, **facts)
     except (KeyError, ValueError, pickle.UnpicklingError):
         raise UserError(f"{origin} does not match its checksum. Fetch it again, or name a checkpoint.") from None
 

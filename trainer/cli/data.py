@@ -15,10 +15,10 @@ from trainer.errors import UserError
 def check(layers: Layers = None, as_json: AsJson = False) -> None:
     """Read every image, and print counts, sizes, modes, mean and std, unreadable files and duplicates."""
     config = with_data(load_config(layers or []))
-    from trainer.commands.data_check import as_text, check_data
+    from trainer.commands.data_check import check_data, findings_as_text
 
     found = check_data(config)
-    print(json.dumps(found) if as_json else as_text(found))
+    print(json.dumps(found) if as_json else findings_as_text(found))
     if found["problems"]:
         raise UserError("\n".join(found["problems"]))
 

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from trainer.commands.tables import table
-from trainer.config.schema import DataConfig
+from trainer.config.data import DataConfig
 from trainer.storage.cache import cache_folder
 from trainer.storage.eviction import cache_limit, entries
 from trainer.utils import printable

@@ -7,27 +7,28 @@ import numpy as np
 
 from trainer.config import Config
 from trainer.data.loader import in_chunks
+from trainer.data.splits.opening import open_splits
 from trainer.errors import RunError, UserError
 from trainer.vision.encoded import EncodedSource
-from trainer.vision.splits import open_splits
+from trainer.vision.formats.images import ImageFormats, check_images, packed_splits
 
 
 def pack_data(config: Config) -> dict[str, Any]:
     if not config.data.pack:
         raise UserError("data.pack is false, so no run would read the pack. Remove that key.")
-    splits = open_splits(config, packing="required")
-    if not splits.packed:
+    check_images(config, "pack")
+    screen, formats = config.data.screen is not False, ImageFormats(config, packing="required")
+    if not (packs := packed_splits(open_splits(config, formats, reads_all=True, stream=False, screen=screen))):
         raise UserError(
             f"{config.data.source} holds arrays or 16-bit images, which no pack takes. Train on it as it is."
         )
     found: dict[str, Any] = {}
-    for split, source in splits.packed.items():
-        assert source.pack
-        missing = np.flatnonzero(source.pack.file.entries()[source.rows] == 0)
+    for split, (pack, source) in packs.items():
+        missing = np.flatnonzero(pack.file.entries()[source.places] == 0)
         list(in_chunks("packing images", partial(_read, source), missing))
-        source.pack.seal_if_complete(source.rows)
-        found[split] = source.pack.facts(source.rows)
-        if not source.pack.file.path.exists():
+        pack.seal_if_complete(source.places)
+        found[split] = pack.facts(source.places)
+        if not pack.file.path.exists():
             raise RunError(f"The pack of the {split} split is incomplete. Set data.cache_dir to a folder with room.")
     return found
 

@@ -12,34 +12,30 @@ import torch
 from PIL import Image, UnidentifiedImageError
 
 from trainer.checkpoint.sources import read_weights
-from trainer.config import Config
+from trainer.config import Config, updated
 from trainer.data import Request
-from trainer.data.module import Inherited
+from trainer.data.records import Split, evenly_spaced
+from trainer.data.splits.holdout import SplitRecord
+from trainer.data.splits.opening import open_splits
 from trainer.data.targets import label_text
 from trainer.errors import UserError
 from trainer.utils import log, printable, usable_cores, writing_output
-from trainer.vision.modality import inherit_preprocessing
+from trainer.vision.formats.images import ImageFormats, check_images
 from trainer.vision.models import input_defaults
 from trainer.vision.module import prepare_images
-from trainer.vision.source import Split, evenly_spaced
-from trainer.vision.splits import open_splits
+from trainer.vision.preprocessing import settings_from_weights
 
 _COLUMNS, _CELL_INCHES, _DOTS_AN_INCH, _CAPTION_LETTERS = 8, 1.6, 100, 22
 _SHOWN_DEVIATIONS = 3  # of float data, which has no black and white of its own
 
 
 def show_data(config: Config, split: Split, count: int, out: Path) -> None:
-    inherited = Inherited()
-    if config.model.weights:
-        weights = read_weights(config.model.weights, config.run.retry_seconds)
-        config, inherited = (
-            inherit_preprocessing(config, weights.preprocessing),
-            Inherited(weights.split, weights.preprocessing),
-        )
-    splits, wanted = (
-        open_splits(config, inherited=inherited),
-        input_defaults(config.model),
-    )
+    check_images(config, "show")
+    weights = read_weights(config.model.weights, config.run.retry_seconds) if config.model.weights else None
+    recorded, earlier = (weights.preprocessing, weights.split) if weights else (None, None)
+    config = updated(config, settings_from_weights(config, recorded)) if recorded else config
+    splits = open_splits(config, ImageFormats(config, recorded), SplitRecord(**earlier) if earlier else None)
+    wanted = input_defaults(config.model)
     data = prepare_images(config, splits, torch.device("cpu"), usable_cores(), wanted, keep_in_memory=False)
     loader = {"train": data.train, "val": data.val, "test": data.test}[split]
     if loader is None:

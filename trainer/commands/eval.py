@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,14 @@ import torch
 
 from trainer.checkpoint.sources import Choice
 from trainer.config.schema import BackendConfig
+from trainer.data.records import Split
 from trainer.distributed.nodes import on_each_node, run_long_on_main
 from trainer.distributed.world import World, explaining_lost_peers, join
 from trainer.export.writing import calibration, in_float, write_file
 from trainer.inference.classifier import Classifier
-from trainer.inference.loading import Trained
 from trainer.inference.settings import EvalSettings, eval_settings
 from trainer.inference.sources import open_split
 from trainer.utils import log
-from trainer.vision.source import Split
 
 
 def evaluate_trained(
@@ -36,7 +36,7 @@ def evaluate_trained(
         classifier.described()
         source = on_each_node(world, lambda: open_split(settings, split, classifier))
         where = f"{classifier.device.type}, {'int8' if int8 else classifier.precision}"
-        log.info(f"Scoring {settings.trained.origin} on {len(source):,} images; {where}")
+        log.info(f"Scoring {settings.trained.origin} on {len(source):,} {classifier.modality.noun}; {where}")
         scores, predictions = settings.score(classifier, source, world)
     metrics = {f"{split}_{name}": value if math.isfinite(value) else None for name, value in scores.items()}
     return metrics | {"per_class": predictions.scored.per_class()}
@@ -52,4 +52,4 @@ def _in_real_int8(settings: EvalSettings, world: World) -> Classifier:
             return path.read_bytes()
 
         path.write_bytes(world.broadcast(run_long_on_main(world, quantized)) or b"")
-        return Trained(settings.trained.origin, export=(path, "onnx")).classifier(torch.device("cpu"))
+        return replace(settings.trained, weights=None, export=(path, "onnx")).classifier(torch.device("cpu"))

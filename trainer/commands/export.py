@@ -15,16 +15,15 @@ from torch import Tensor, nn
 
 from trainer.commands.tables import table
 from trainer.data import Request
+from trainer.data.records import Records, evenly_spaced
 from trainer.distributed.world import alone
 from trainer.errors import RunError, UserError
 from trainer.export.writing import calibration, in_float, write_file
 from trainer.inference.classifier import Classifier
-from trainer.inference.loading import Trained
 from trainer.inference.runtimes import is_export
 from trainer.inference.settings import EvalSettings
 from trainer.inference.sources import open_split
 from trainer.utils import atomic_write, log, printable, writing_output
-from trainer.vision.source import Source, evenly_spaced
 
 _CPU = torch.device("cpu")
 _TOLERANCE = 1e-3  # of a batch's largest score
@@ -58,10 +57,13 @@ def export(settings: EvalSettings, kind: str, int8: bool, out: Path) -> dict[str
 
 
 def _compare(
-    settings: EvalSettings, plain: Classifier, files: Mapping[str, Path], kind: str, source: Source
+    settings: EvalSettings, plain: Classifier, files: Mapping[str, Path], kind: str, source: Records
 ) -> list[dict[str, Any]]:
     assert isinstance(plain.model, nn.Module)
-    loaded = {name: Trained(name, export=(path, kind)).classifier(_CPU) for name, path in files.items()}
+    loaded = {
+        name: replace(settings.trained, origin=name, weights=None, export=(path, kind)).classifier(_CPU)
+        for name, path in files.items()
+    }
     sizes = {name: path.stat().st_size for name, path in files.items()}
     sizes["pytorch float"] = sum(value.nbytes for value in (*plain.model.parameters(), *plain.model.buffers()))
     parity = _ParityCheck(plain, loaded[f"{kind} float"])
@@ -69,7 +71,7 @@ def _compare(
     latencies = _latencies({"pytorch float": plain} | loaded, source)
     rows = []
     for name, classifier in scored.items():
-        log.info(f"Scoring {name} on {len(source):,} images.")
+        log.info(f"Scoring {name} on {len(source):,} {plain.modality.noun}.")
         scores = {f"val_{key}": value for key, value in settings.score(classifier, source, alone())[0].items()}
         rows.append({"name": name, **scores, "bytes": sizes[name], "latency_ms": latencies[name]})
     rows[1]["largest_difference"] = parity.largest
@@ -98,7 +100,7 @@ class _ParityCheck:
         return expected
 
 
-def _latencies(classifiers: Mapping[str, Classifier], source: Source) -> dict[str, dict[str, float]]:
+def _latencies(classifiers: Mapping[str, Classifier], source: Records) -> dict[str, dict[str, float]]:
     """Medians in milliseconds, by batch size. The models take turns, so that a busy spell slows them alike."""
     loader = next(iter(classifiers.values())).described()[1].loader(source := source.sample(), 0, _CPU)
     found: dict[str, dict[str, float]] = {name: {} for name in classifiers}

@@ -16,16 +16,16 @@ from trainer.checkpoint.format import Progress
 from trainer.config import Config, updated
 from trainer.config.plan import Plan, for_steps
 from trainer.distributed.world import explaining_lost_peers, join
-from trainer.engine.build import build_run
+from trainer.engine.announce import announce
 from trainer.engine.control import Control
 from trainer.engine.loop import train
 from trainer.engine.objects import UserObjects
+from trainer.engine.resolve import resolve_run
 from trainer.errors import NotFiniteError, RunError, UserError
 from trainer.optim.schedule import lr_factor
 from trainer.optim.schedulers import Scheduler
 from trainer.tracking.reporter import Reporter
 from trainer.utils import if_out_of_memory, writing_output
-from trainer.vision import modality
 
 _LOWEST, _HIGHEST = 1e-6, 10.0
 _DIVERGED = 4  # times the first loss
@@ -44,16 +44,16 @@ def range_test(config: Config, steps: int, plot: Path) -> dict[str, Any]:
     with explaining_lost_peers(), torch_flags(config):
         world = join(config.backend)
         objects = replace(UserObjects().with_factory(config), scheduler=None, callbacks=None)
-        parts = build_run(config, objects, modality, world)
-        parts.announce(saving=False)
+        spec = resolve_run(config, objects, world)
+        announce(spec, saving=False)
         world.on_main(partial(_check_writable, plot))
-        rates, control = np.geomspace(_LOWEST, _HIGHEST, steps), _UntilItDiverges(parts.plan)
-        scheduler = _Rising(parts.optimization.optimizer, rates * lr_factor(parts.config, parts.plan))
-        parts = replace(parts, optimization=replace(parts.optimization, scheduler=scheduler))
-        data = replace(parts.data, val=None, named_val={})
-        advice = f"Lower train.micro_batch_size (now {parts.plan.micro_batch_size})."
-        with if_out_of_memory(advice), parts.backend() as backend, suppress(NotFiniteError):
-            train(backend, data, parts.task, Progress(), Reporter(), control)
+        rates, control = np.geomspace(_LOWEST, _HIGHEST, steps), _UntilItDiverges(spec.plan)
+        scheduler = _Rising(spec.optimization.optimizer, rates * lr_factor(spec.config, spec.plan))
+        spec = replace(spec, optimization=replace(spec.optimization, scheduler=scheduler))
+        data = replace(spec.data, val=None, named_val={})
+        advice = f"Lower train.micro_batch_size (now {spec.plan.micro_batch_size})."
+        with if_out_of_memory(advice), spec.backend() as backend, suppress(NotFiniteError):
+            train(backend, data, spec.task, Progress(), Reporter(), control)
         if len(losses := np.array(control.losses)) < _SMOOTHED_STEPS:
             raise RunError(
                 f"The loss diverged within {len(losses) + 1} steps, at a learning rate of only "

@@ -16,8 +16,8 @@ from trainer.checkpoint.ownership import FOLDS, MANIFEST, RECORD
 from trainer.checkpoint.sources import Choice
 from trainer.commands.submission import Submission
 from trainer.config import load_config
+from trainer.distributed.device import choose_device
 from trainer.distributed.launch.placement import Placement
-from trainer.distributed.world import choose_device
 from trainer.errors import UserError
 from trainer.inference.classifier import Classifier, Ensemble
 from trainer.inference.loading import with_folds
@@ -25,7 +25,6 @@ from trainer.inference.predicting import Prediction
 from trainer.inference.settings import eval_settings
 from trainer.tasks.answer_table import answer_columns, as_cell, path_cell, row_cells, write_rows
 from trainer.utils import atomic_write, log, writing_output
-from trainer.vision.formats.listing import find_images
 
 _MODEL_FILES = (".safetensors", ".onnx", ".pt2", ".pt", ".pth")
 _ARRAYS = ["paths.npy", "embeddings.npy", "producer.npy"]
@@ -44,16 +43,18 @@ class Options:
 
 
 def predict(run: str, words: list[str], layers: list[str], options: Options) -> None:
-    """`words` are images, and any more models."""
+    """`words` are samples, and any more models."""
     runs = [run, *filter(_is_a_model, words)]
     paths = [word for word in words if word not in runs[1:]]
-    submission = Submission(options.submission, paths, load_config(layers)) if options.submission else None
-    if not (submission or any(any(find_images(path)) for path in paths)):
-        raise UserError(f"There are no images in {', '.join(paths) or 'the command'}. Name images or their folder.")
     if options.embeddings:
         with writing_output(options.embeddings, _are_embeddings, "--embeddings"):
             pass  # it is refused before the work
     models = Ensemble([_classifier(fold, layers, options.weights) for one in runs for fold in with_folds(one)])
+    modality = models.members[0].modality
+    submission = Submission(options.submission, paths, load_config(layers), modality) if options.submission else None
+    if not (submission or any(modality.find_inputs(paths))):
+        where, noun = ", ".join(paths) or "the command", modality.noun
+        raise UserError(f"There are no {noun} in {where}. Name {noun} or their folder.")
     if len(models.members) > 1:
         log.info(f"Averaging {len(models.members)} models.")
     failed, embedded = Counter[bool](), []
@@ -81,7 +82,7 @@ def predict(run: str, words: list[str], layers: list[str], options: Options) -> 
     if options.embeddings and embedded:
         _write_embeddings(options.embeddings, *zip(*embedded, strict=True))
     if failed[True]:
-        message = f"{failed[True]:,} of {failed.total():,} images cannot be read, and have no label."
+        message = f"{failed[True]:,} of {failed.total():,} {modality.noun} cannot be read, and have no label."
         if options.strict or not failed[False]:
             raise UserError(f"{message} Replace or remove them{', or add --no-strict' * bool(failed[False])}.")
         log.warning(message)

@@ -20,14 +20,13 @@ from trainer.checkpoint.format import Progress
 from trainer.config import Config, updated
 from trainer.data import Batch, Request
 from trainer.distributed.world import explaining_lost_peers, join
-from trainer.engine.build import Components, build_run
+from trainer.engine.announce import announce
 from trainer.engine.control import Control
 from trainer.engine.loop import train
 from trainer.engine.objects import UserObjects
-from trainer.tasks.distillation import Distillation
+from trainer.engine.resolve import RunSpec, resolve_run
 from trainer.tracking.reporter import Reporter
 from trainer.utils import if_out_of_memory, writing_output
-from trainer.vision import modality
 
 PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
 _TRACED_STEPS = 3
@@ -39,22 +38,21 @@ def profile(config: Config, warmup: int, steps: int, trace: Path | None) -> dict
     config = updated(config, {"train.epochs": None, "train.steps": total, "log.every_steps": total})
     with explaining_lost_peers(), torch_flags(config):
         world = join(config.backend)
-        parts = build_run(config, UserObjects().with_factory(config), modality, world)
-        parts.announce(saving=False)
+        spec = resolve_run(config, UserObjects().with_factory(config), world)
+        announce(spec, saving=False)
         if trace:
             world.on_main(partial(_check_writable, trace))
         watch = Stopwatch(world.device)
-        data = replace(parts.data, val=None, named_val={})
+        data = replace(spec.data, val=None, named_val={})
         vars(data.train)["batches"] = partial(_timed_batches, watch, data.train.batches)
-        task = parts.task.student if isinstance(parts.task, Distillation) else parts.task
-        vars(task)["loss"] = watch.timed("forward", task.loss)
+        vars(spec.task)["losses"] = watch.timed("forward", spec.task.losses)
         with (
-            if_out_of_memory(f"Lower train.micro_batch_size (now {parts.plan.micro_batch_size})."),
-            parts.backend() as backend,
+            if_out_of_memory(f"Lower train.micro_batch_size (now {spec.plan.micro_batch_size})."),
+            spec.backend() as backend,
             timing(backend, watch),
-            closing(_Profiler(parts, watch, warmup, steps, trace if world.is_main else None)) as observer,
+            closing(_Profiler(spec, watch, warmup, steps, trace if world.is_main else None)) as observer,
         ):
-            train(backend, data, parts.task, Progress(), observer, Control(parts.plan))
+            train(backend, data, spec.task, Progress(), observer, Control(spec.plan))
     return observer.results()
 
 
@@ -76,9 +74,9 @@ def _timed_batches(watch: Stopwatch, batches: Callable[..., Any], requests: Iter
 class _Profiler(Reporter):
     """The loop tells it of each finished step."""
 
-    def __init__(self, parts: Components, watch: Stopwatch, warmup: int, steps: int, trace: Path | None) -> None:
+    def __init__(self, spec: RunSpec, watch: Stopwatch, warmup: int, steps: int, trace: Path | None) -> None:
         super().__init__()
-        self._parts, self._watch, self._warmup, self._steps, self._trace = parts, watch, warmup, steps, trace
+        self._spec, self._watch, self._warmup, self._steps, self._trace = spec, watch, warmup, steps, trace
         self._laps: list[dict[str, float]] = []
         self._calls: dict[str, list[float]] = defaultdict(list)
         self._watching = ExitStack()
@@ -88,9 +86,9 @@ class _Profiler(Reporter):
         if 0 < measured <= self._steps:
             self._laps.append(lap)
         if measured == self._steps:
-            if self._parts.config.backend.compile:  # compiled code does not call the hooks
+            if self._spec.config.backend.compile:  # compiled code does not call the hooks
                 self._watching.enter_context(torch.compiler.set_stance("force_eager"))
-            self._time_modules(self._parts.model)
+            self._time_modules(self._spec.model)
         elif measured == 2 * self._steps:
             self._watching.close()
             if self._trace:
@@ -108,7 +106,7 @@ class _Profiler(Reporter):
             for child in inner:
                 self._time_modules(child)
             return
-        now: Callable[[], float] = partial(settled_time, self._parts.world.device)
+        now: Callable[[], float] = partial(settled_time, self._spec.world.device)
         calls, began = self._calls[name or type(module).__name__], []
         self._watching.enter_context(module.register_forward_pre_hook(lambda *_: began.append(now())))
         self._watching.enter_context(
@@ -116,14 +114,14 @@ class _Profiler(Reporter):
         )
 
     def results(self) -> dict[str, Any]:
-        parts, step = self._parts, _spread([sum(lap.values()) for lap in self._laps])
+        spec, step = self._spec, _spread([sum(lap.values()) for lap in self._laps])
         modules = sorted(self._calls.items(), key=lambda item: -sum(item[1]))
         return {
-            "strategy": parts.layout.strategy,
-            "processes": parts.world.processes,
-            "precision": parts.layout.precision,
-            "device": parts.world.device.type,
-            "images_per_second": 1000 * parts.plan.batch_size / step["mean_ms"],
+            "strategy": spec.layout.strategy,
+            "processes": spec.world.processes,
+            "precision": spec.layout.precision,
+            "device": spec.world.device.type,
+            "images_per_second": 1000 * spec.plan.batch_size / step["mean_ms"],
             "step": step,
             "phases": {phase: _spread([lap[phase] for lap in self._laps]) for phase in PHASES},
             "modules": {name: _spread(calls) for name, calls in modules if calls},

@@ -10,8 +10,9 @@ from trainer.checkpoint.run_folder import RunFolder
 from trainer.checkpoint.sources import RETRY_SECONDS
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config import Config, flattened, updated
+from trainer.distributed.device import choose_device
 from trainer.distributed.launch.placement import Placement
-from trainer.distributed.world import alone, choose_device
+from trainer.distributed.world import alone
 from trainer.errors import UserError
 from trainer.inference.settings import eval_settings
 from trainer.inference.sources import open_split

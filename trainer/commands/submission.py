@@ -4,44 +4,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from trainer.config import Config
+from trainer.data.formats.naming import plain
+from trainer.data.formats.table_columns import are_fractions
 from trainer.errors import UserError
 from trainer.inference.classifier import Ensemble
 from trainer.inference.predicting import Prediction
+from trainer.modality import Modality
 from trainer.tasks.answer_table import THRESHOLD, as_cell, tags_cell, value_cell
 from trainer.utils import log, some_of
-from trainer.vision.formats.image_index import ImageIndex, as_written, folded, looked_up
-from trainer.vision.formats.listing import find_images
-from trainer.vision.formats.naming import plain
-from trainer.vision.formats.reading import Reading
-from trainer.vision.formats.table_columns import are_fractions
-from trainer.vision.formats.table_text import NoListError, read_table
+from trainer.utils.text import folded
 
 
 class Submission:
-    def __init__(self, sample: Path, places: Sequence[str], config: Config) -> None:
-        """The images are looked for in `places`, or with none, beside the sample."""
+    def __init__(self, sample: Path, places: Sequence[str], config: Config, modality: Modality) -> None:
+        """The samples are looked for in `places`, or with none, beside the sample."""
         if not sample.is_file():
             raise UserError(f"--submission {sample} does not exist. Name the competition's sample_submission.csv.")
-        index, where = ImageIndex(sample.parent), ", ".join(places) or str(sample.parent)
-        if places:
-            index.paths = [path for place in places for path in find_images(place)]
-        try:
-            table = read_table(sample, Reading.of(config).model_copy(update={"images": None}), index.has)
-        except NoListError:
-            raise UserError(
-                f"{sample} names no image that is in {where}. Name the test images after the run."
-            ) from None
-        if table.header is None or len(table.header) < 2:
+        self.table, self.paths = modality.locate_submission(sample, places, config)
+        self.header = self.table.header or []
+        if len(self.header) < 2:
             raise UserError(f"{sample} has no header that names a column for the answers. Add one.")
-        self.table, self.header, ids = table, table.header, table.column(table.images)
-        self.paths = (not places and as_written(ids, sample.parent)) or looked_up(ids, index, "test", sample) or []
-        known = set(index.paths)
-        if lost := [
-            one
-            for one, path in zip(ids, self.paths or ids, strict=True)
-            if path not in known and not Path(path).is_file()
-        ]:
-            raise UserError(f"{sample} names images that are not in {where}: {some_of(lost)}. Name their folder too.")
 
     def rows(self, models: Ensemble, predictions: Iterable[Prediction], probabilities: bool) -> Iterator[list[str]]:
         """Cells that are no answers stay as the sample has them."""

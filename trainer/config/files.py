@@ -47,7 +47,7 @@ def read_small_text(path: Path) -> str:
                 raise UserError(f"{path} has more than {_MOST_BYTES >> 20} MB, and so is not a config. Check the path.")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    text = decode_text(raw, path)
+    text = decode_text(raw)
     _refuse_pasting_faults(text, path)
     return text
 

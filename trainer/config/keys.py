@@ -1,7 +1,7 @@
 """The schema seen as dotted keys, and the nearest right key for a wrong one."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainer.config.schema import Config
@@ -35,12 +35,6 @@ _LAYOUT_KEYS = (
     "max_unreadable",
     "min_val_classes",
 )
-
-
-def automatic_keys(values: Mapping[str, Any]) -> list[str]:
-    """Those of a flattened config's preprocessing keys that are left on auto."""
-    names = ("image_size", "channels", "mean", "std", "scale", "channel_order", "interpolation")
-    return [key for name in names if values[key := f"data.{name}"] == default_of(key)]
 
 
 def default_of(key: str) -> Any:

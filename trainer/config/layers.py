@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 from pydantic import ValidationError
 
+from trainer.checkpoint.migrate import RETIRED_KEYS, migrate_config
 from trainer.config.files import check_references, check_size, find_config, in_decimal, read_config
 from trainer.config.keys import LEAVES, SECTIONS, default_of, is_free_form, nearest_key
 from trainer.config.schema import Config
@@ -50,16 +51,24 @@ def gather(*layers: ConfigLike) -> Settings:
     merged: Settings = {}
     for layer in flat:
         if not is_override(layer):
-            merge(merged, _read_layer(layer))
+            merge(merged, _migrated(_read_layer(layer)))
     for name, text in sorted(os.environ.items()):
         if name.startswith(ENV_PREFIX):
             key = name.removeprefix(ENV_PREFIX).lower().replace("__", ".")
-            merge(merged, _read_override(key, text, f"the variable {name}"))
+            merge(merged, _migrated(_read_override(key, text, f"the variable {name}")))
     for layer in flat:
         if is_override(layer):
             key, _, text = str(layer).partition("=")
-            merge(merged, _read_override(key.strip(), text, "the command line"))
+            merge(merged, _migrated(_read_override(key.strip(), text, "the command line")))
     return merged
+
+
+def _migrated(layer: Settings) -> Settings:
+    """A layer may be the config.yaml of a stored run, with keys of an earlier release."""
+    values = migrate_config({key: setting.value for key, setting in layer.items()})
+    return {
+        key: Setting(value, layer[key].origin if key in layer else "a retired key") for key, value in values.items()
+    }
 
 
 def _refuse_expanded_braces(overrides: list[str]) -> None:
@@ -151,7 +160,7 @@ def _flatten(key: str, value: Any, origin: str) -> Iterator[tuple[str, Setting]]
     if _has_keys_below(key, value):
         for name, item in value.items():
             yield from _flatten(f"{key}.{name}" if key else str(name), item, origin)
-    elif key in LEAVES or is_free_form(key):
+    elif key in LEAVES or key in RETIRED_KEYS or is_free_form(key):
         yield key, Setting(str(value) if isinstance(value, PurePath) else value, origin)
     elif key and key not in SECTIONS:
         raise _unknown(key, origin)
@@ -236,7 +245,7 @@ def _explain(error: ValidationError, merged: Settings) -> str:
     for problem in error.errors():
         parts = [str(part) for part in problem["loc"]]
         prefixes = (".".join(parts[:end]) for end in range(len(parts), 0, -1))
-        key = next(prefix for prefix in prefixes if prefix in LEAVES or prefix in SECTIONS)
+        key = next((prefix for prefix in prefixes if prefix in LEAVES or prefix in SECTIONS), "The config")
         reason = problem["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list")
         if problem["type"] == "string_type":
             reason = "Input should be text: put it in quotes"

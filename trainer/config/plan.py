@@ -106,8 +106,8 @@ def _part_of(total: int, parts: int, number: int) -> range:
     return range(number * total // parts, (number + 1) * total // parts)
 
 
-def make_plan(config: Config, train_samples: int, processes: int) -> Plan:
-    """An automatic micro-batch is here the one for a model whose result does not depend on it."""
+def make_plan(config: Config, train_samples: int, processes: int, micro: int | None = None) -> Plan:
+    """Without `micro`, an automatic micro-batch is the one for a model whose result does not depend on it."""
     train, schedule = config.train, config.schedule
     if problem := too_few_samples(train_samples, batch := batch_size_for(train, train_samples)):
         raise UserError(problem)
@@ -118,7 +118,7 @@ def make_plan(config: Config, train_samples: int, processes: int) -> Plan:
 
     if (steps := whole(train.steps, train.epochs)) == _MOST_STEPS:
         raise UserError(f"The run would take {_MOST_STEPS:.0e} steps or more. Lower train.epochs or train.steps.")
-    micro = _micro_batch(config, batch, processes)
+    micro = micro or _micro_batch(config, batch, processes)
     every = whole(schedule.every_steps, schedule.every_epochs)
     milestones = schedule.milestone_steps or [whole(None, epoch) for epoch in schedule.milestone_epochs or ()]
     return Plan(

@@ -1,10 +1,12 @@
 """The one schema. Every quantity lives here, and the settings of Accelerate and DeepSpeed are made from it."""
 
-import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from operator import attrgetter
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from trainer.config.data import DataConfig
+from trainer.config.images import IMAGE_KEYS, AugmentConfig, DistillConfig
 from trainer.config.section import (
     Auto,
     Count,
@@ -12,7 +14,6 @@ from trainer.config.section import (
     Natural,
     NonNegative,
     Positive,
-    Probability,
     Section,
     Share,
     Text,
@@ -25,6 +26,7 @@ class RunConfig(Section):
         None, "A path, or an `s3://`, `gs://` or `az://` URL. Default: `runs/DATA-MODEL-HASH`, on any layout"
     )
     accept_changes: bool = key(False, "Resume although the config or the data has changed")
+    checks: bool = key(True, "Refuse data or a model that would likely give a wrong result")
     retry_seconds: NonNegative = key(120, "How long one failing request to a store is retried")
     lease_seconds: Positive = key(30, "How long a lease on the folder must stand still to be taken over")
 
@@ -41,154 +43,6 @@ class TaskConfig(Section):
         return self
 
 
-class DataConfig(Section):
-    source: Text | None = key(None, "A folder, a file, a name or a URL")
-    val: Text | None = key(None, "Another source for validation, or `holdout`")
-    test: Text | None = key("auto", "Another source to score once at the end; null for none")
-    exclude: Text | tuple[Text, ...] = key((), "Patterns of files and folders to leave out, such as `*_mask.png`")
-    holdout: Fraction = key(0.1, "The share of each class held out if there is no validation split")
-    min_val_classes: Probability = key(0.5, "The share of training's classes that validation must have")
-    images: Text | None = key(None, "The images' column (by name, or by number from 1), array or variable")
-    labels: Text | Annotated[tuple[Text, ...], Field(min_length=1)] | None = key(
-        None, "The same for the labels, or a list of columns; or `folders`"
-    )
-    spellings: Literal["auto", "merge", "keep"] = key(
-        "auto", "What happens to labels such as `Cat` and `cat`. auto refuses them"
-    )
-    numbered_classes: Literal["sorted"] | tuple[Text, ...] | None = key(
-        None,
-        "The classes that a label file's numbers, or a plain state dict's outputs, stand for: `sorted`, or their names",
-    )
-    image_dir: Text = key("auto", "Where a table's ids or file names are found")
-    group: Text | None = key(
-        None, "A column, such as a patient, whose groups are never split; or `none`. Default: those found"
-    )
-    folds: Annotated[int, Field(ge=2)] | Text | None = key(None, "Cross-validation: a number of folds, or a column")
-    fold: Natural | Text | None = key(None, "The one to validate on. With none, all are trained in turn")
-    subset: Text | None = key(None, "The configuration of a set on the hub")
-    encoding: Text | None = key(None, "A table's, such as `cp1251`, if it is not found")
-    axes: Literal["auto", "nhwc", "nchw"] = key("auto", "The order of an array's axes")
-    dtype: Literal["auto", "uint8", "float32"] = key("auto", "What arrays and 16-bit images are read as")
-    fill: float | None = key(None, "What replaces missing values in float data")
-    alpha: Literal["auto", "drop", "white", "black", "keep"] = key(
-        "auto", "Behind transparency, or `keep` it as a channel. auto takes a background that shows the images"
-    )
-    screen: bool | Literal["auto", "lazy"] = key(
-        "auto",
-        "Find the unreadable images before training. `lazy` replaces them as they come, and is auto for large sets",
-    )
-    stream: Auto | bool = key("auto", "Read shards as they are needed. auto: if they would not fit the cache's disk")
-    mix_shards: Auto | Count = key("auto", "How many streamed shards a batch draws from. It changes the run")
-    decode: Literal["host", "device"] = key("host", "Where JPEGs are decoded for random crops. It changes the run")
-    cache_mb: Auto | Positive = key("auto", "The cache's limit. auto: half of the room that it has and could have")
-    max_unreadable: Probability = key(0.01, "The share of a split that may be left out, rounded up")
-    cache_dir: Text | None = key(None, "Default: `~/.cache/portable-trainer`")
-    mirror: Text | None = key(None, "The URL that the named sets are downloaded from")
-    image_size: Auto | Count | tuple[Count, Count] = key("auto", "A side, or `[height, width]`")
-    channels: Auto | Count = key("auto", "Grey can become any count, and colour 1")
-    interpolation: Literal["auto", "bilinear", "bicubic"] = key("auto", "auto: pretrained weights', or bilinear")
-    channel_order: Literal["rgb", "bgr"] = key("rgb", "The order of colours that the model gets")
-    scale: Literal[1, 255] = key(1, "The value of a white pixel before normalisation")
-    mean: Auto | float | tuple[float, ...] = key("auto", "One value, or one a channel, on that scale")
-    std: Auto | Positive | tuple[Positive, ...] = key("auto", "Given as the mean is")
-    workers: Auto | Natural = key("auto", "Loader processes for each training process")
-    resident_mb: NonNegative = key(1024, "The most that a process keeps in memory of each split")
-    pack: bool = key(True, "Keep image files decoded in the pack, a cache on disk")
-    pack_mb: Auto | NonNegative = key("auto", "The size up to which a split's pack holds them decoded")
-    shrink_to: Count | None = key(None, "Shrink training images to this short side. It changes the run")
-    jpeg_quality: Annotated[int, Field(ge=1, le=100)] | None = key(None, "Encode them again. It changes the run")
-    compat: bool = key(False, "Find labels, decode and crop as the first release did. Its runs set this themselves")
-    rules: Literal[3, 4] = key(4, "The format version by whose rules the data is read. A stored run sets it itself")
-
-    @property
-    def group_column(self) -> str | None:
-        return None if self.group == "none" else self.group
-
-    @property
-    def other_columns(self) -> dict[str, str]:
-        """The columns that go with each image beside its label, by the key that names them."""
-        named = {"group": self.group_column, "folds": self.folds}
-        return {key: name for key, name in named.items() if isinstance(name, str)}
-
-    @property
-    def is_lenient(self) -> bool:
-        """Whether the data is read and split as for a run of version 3 or earlier, which must resume as it began."""
-        return self.rules < 4 or self.compat
-
-    @field_validator("folds", "fold", mode="before")
-    @classmethod
-    def _numbers_as_numbers(cls, value: Any) -> Any:
-        return int(value) if isinstance(value, str) and re.fullmatch(r"0|[1-9][0-9]{0,8}", value) else value
-
-    @field_validator("images", "labels", "group", "numbered_classes", mode="before")
-    @classmethod
-    def _names_as_text(cls, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [str(item) if type(item) is int else item for item in value]
-        return str(value) if type(value) is int else value
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.fold is not None and self.folds is None:
-            raise ValueError("fold is one of data.folds: set that to a number or a column")
-        if isinstance(self.folds, int) and self.fold not in (None, *range(min(self.folds, 10_000))):
-            raise ValueError(f"fold must be a number from 0 to {self.folds - 1}")
-        if self.folds and self.val not in (None, "holdout"):
-            raise ValueError("each fold validates in turn: name the other images in data.test, and remove data.val")
-        return self
-
-
-class AugmentConfig(Section):
-    selector = "preset"
-
-    preset: Literal["auto", "none", "light", "cifar", "imagenet"] = key(
-        "auto", "Gives the next five keys their defaults"
-    )
-    flip: bool | Literal["alternate"] | None = key(
-        None, "Mirror half of the images. `alternate`: each in every other epoch"
-    )
-    pad: Natural | None = key(None, "Pad by this many pixels, and crop at random")
-    pad_mode: Literal["black", "reflect"] | None = key(None, "What `pad` pads with. Default: black")
-    crop_scale: tuple[Share, Share] | None = key(None, "A random resized crop's `[least, most]` share of the area")
-    eval_crop: Share | None = key(None, "Without a random crop, keep this central share of the short side")
-    fit: Literal["crop", "pad", "stretch"] = key("crop", "How an image of another shape gets the model's")
-    vflip: bool = key(False, "Turn half of the images upside down")
-    rot90: bool = key(False, "Turn each by a random number of quarter turns")
-    transform: Text | None = key(None, "`module:factory`, which returns your own transform of one training image")
-    sizes: tuple[Count, ...] | None = key(None, "The heights to train at, one after the other")
-    policy: Literal["none", "randaugment", "trivialaugment"] | None = key(None, "torchvision's automatic augmentation")
-    policy_ops: Count | None = key(None, "RandAugment's operations for each image. Default: 2")
-    policy_magnitude: Annotated[int, Field(ge=0, le=30)] | None = key(None, "RandAugment's strength. Default: 9")
-    color_jitter: NonNegative | tuple[NonNegative, NonNegative, NonNegative] | None = key(
-        None, "One strength, or those of brightness, contrast and saturation"
-    )
-    hue: Annotated[float, Field(ge=0, le=0.5)] | None = key(
-        None, "Hue jitter: the most, as a share of the colour wheel"
-    )
-    lighting: NonNegative | None = key(None, "The strength of PCA lighting noise")
-    cutout: Natural | None = key(None, "The side of a square to blank")
-    erase: Probability | None = key(None, "The probability of random erasing")
-    mixup: NonNegative | None = key(None, "Mixup's alpha")
-    cutmix: NonNegative | None = key(None, "CutMix's alpha")
-
-    @model_validator(mode="after")
-    def _strength_is_for_randaugment(self) -> Self:
-        if self.policy != "randaugment" and (self.policy_ops or self.policy_magnitude is not None):
-            raise ValueError("policy_ops and policy_magnitude need policy randaugment: set them to null")
-        return self
-
-    @classmethod
-    def outdated_by(cls, variant: Any) -> set[str]:
-        return set(cls.model_fields) - {"preset"}
-
-    @field_validator("crop_scale")
-    @classmethod
-    def _ascending(cls, scale: tuple[float, float] | None) -> tuple[float, float] | None:
-        if scale and scale[0] > scale[1]:
-            raise ValueError("give the smaller share first")
-        return scale
-
-
 class ModelConfig(Section):
     selector = "name"
 
@@ -202,23 +56,6 @@ class ModelConfig(Section):
     @classmethod
     def outdated_by(cls, variant: Any) -> set[str]:
         return {"args", "stem"}
-
-
-class DistillConfig(Section):
-    weights: Text | None = key(None, "The teacher's run, checkpoint or file")
-    model: Text | None = key(None, "The teacher's `model.name`. Without weights, it is pretrained")
-    args: dict[str, Any] = key({}, "Keyword arguments for the teacher")
-    alpha: Share = key(0.5, "The teacher's share of the loss")
-    temperature: Positive = key(2.0, "How much both models' scores are softened")
-
-    @model_validator(mode="after")
-    def _has_a_teacher(self) -> Self:
-        changed = any(getattr(self, key) != field.default for key, field in type(self).model_fields.items())
-        if changed and not (self.weights or self.model):
-            raise ValueError(
-                "there is no teacher: set distill.weights to a run, or distill.model to a pretrained model"
-            )
-        return self
 
 
 class EmaConfig(Section):
@@ -437,6 +274,9 @@ class BackendConfig(Section):
     deepspeed_config: Text | None = key(None, "A DeepSpeed JSON file to take settings from")
     zero_options: dict[ZeroOption, bool | Natural] = key({}, "Bucket sizes and the like, from `zero_optimization`")
     sync_batchnorm: bool = key(False, "On CUDA, BatchNorm over all processes")
+    batchnorm: Literal["portable", "torch"] = key(
+        "portable", "On a CPU, `torch` keeps PyTorch's own BatchNorm, whose rounding follows the threads"
+    )
     channels_last: Auto | bool = key("auto", "The memory format for convolutions")
     compile: bool | CompileMode = key(False, "`torch.compile`, or one of its modes. `reduce-overhead` uses CUDA graphs")
     peak_tflops: Positive | None = key(None, "One device's, for model FLOP utilisation. Common GPUs are known")
@@ -447,8 +287,6 @@ class BackendConfig(Section):
     @property
     def shards_weights(self) -> bool:
         return self.strategy in ("zero3", "fsdp")
-
-    cuts_weights: ClassVar = shards_weights  # its name in the first release
 
     @property
     def uses_cuda_graphs(self) -> bool:
@@ -479,6 +317,7 @@ class CheckpointConfig(Section):
     every_minutes: Positive | None = key(10, "Save this long after the last save; null for never")
     keep: Count = key(3, "The newest ones. The best is kept beside them")
     best: Text | None = key("auto", "A `val/` or `val_ema/` metric, or null. auto: `val/top1`, else `val/loss`")
+    extra_state: bool = key(True, "Save what the modules' `get_extra_state` gives")
     best_mode: Literal["auto", "max", "min"] = key("auto", "The good direction. Your own metric needs it")
 
 
@@ -521,3 +360,10 @@ class Config(Section):
     backend: BackendConfig = BackendConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+
+    @model_validator(mode="after")
+    def _keys_suit_the_modality(self) -> Self:
+        for name in () if self.data.modality in ("auto", "images") else IMAGE_KEYS:
+            if attrgetter(name)(self) != attrgetter(name)(Config()):
+                raise ValueError(f"{name} is for images, and data.modality is {self.data.modality}: remove it")
+        return self

@@ -18,18 +18,16 @@ from torch.utils.data import Subset, TensorDataset
 from trainer.config import Config, flattened
 from trainer.data.collation import Collation
 from trainer.data.generators import find_generators, report_unseeded, seed_generators
+from trainer.data.iterables import InOrder, StreamCursor, is_stream, listed
 from trainer.data.loader import Batch, default_workers, fetched, on_device
 from trainer.data.module import DataModule
 from trainer.data.sampler import Request, make_sampler
 from trainer.data.shared_memory import in_private_memory
-from trainer.data.streams import InOrder, StreamCursor, is_stream, listed
 from trainer.errors import UserError
 from trainer.utils import log, some_of
 from trainer.utils.seeding import Stream, derive, seed_globals
 
 _FINGERPRINTED_SAMPLES = 16
-
-_EARLIER_DEFAULTS = {"screen": True}  # which the config.yaml of a stored run has
 
 
 @dataclass
@@ -183,7 +181,7 @@ def named_sets(val: Any) -> dict[str, Any] | None:
 def prepare_datasets(
     config: Config, device: torch.device, cores: int, train: Any, val: Any, collation: Collation
 ) -> DataModule:
-    ignored = config.data.model_dump(exclude={"workers", "rules"}, exclude_defaults=True) not in ({}, _EARLIER_DEFAULTS)
+    ignored = config.data.model_dump(exclude={"workers", "modality"}, exclude_defaults=True)
     if ignored or config.augment.model_dump(exclude_defaults=True) not in ({}, {"preset": "none"}):
         raise UserError(
             "With train_data, the dataset does its own reading and augmentation. "
@@ -218,6 +216,7 @@ def prepare_datasets(
         shared += [] if (count := _shared_samples(one.reader.dataset, train)) is None else [count]
     samples = train_loader.first_samples()
     unused, classes = collation.unused_columns(samples[0]), getattr(train, "classes", None)
+    has_mappings = isinstance(collation.collated(samples), Mapping)
     labels = None if train_loader.stream else _labels_of(train)
     return DataModule(
         train=train_loader,
@@ -230,7 +229,8 @@ def prepare_datasets(
         description=f"from a {type(train).__name__}",
         notes=(f"The model does not take these columns, which are left out: {some_of(unused)}.",) if unused else (),
         is_stream=bool(train_loader.stream),
-        has_mappings=isinstance(collation.collated(samples), Mapping),
+        has_mappings=has_mappings,
+        rate_names=("samples_per_second", "images_per_second")[: 1 if has_mappings or train_loader.stream else 2],
     )
 
 

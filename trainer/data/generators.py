@@ -56,6 +56,6 @@ def report_unseeded(what: str, config: Config) -> None:
         f"{what} draws from a random generator of its own that cannot be seeded, so another layout or a resume gives "
         "another run. Let it draw from the global generator of torch, NumPy or Python."
     )
-    if config.backend.exact and not config.data.is_lenient:
+    if config.backend.exact and config.run.checks:
         raise UserError(message)
     log.warning(message)

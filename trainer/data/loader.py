@@ -57,6 +57,10 @@ class Loader(Protocol):
         """Changes when the samples do, and not when they are moved."""
 
 
+class RecordLoader(Loader, Protocol):
+    unreadable: dict[str, str]  # the names of the samples that this process could not read, with the reasons
+
+
 def to_device(tree: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return tree

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 
 from trainer.data.loader import Batch, Loader
 from trainer.data.sampler import Request, Sampler
@@ -27,20 +28,10 @@ class LabelledSamples(Protocol):
 
 
 class LazySplit(NamedTuple):
-    """One that was not screened."""
+    """A split that was not screened."""
 
     met: dict[str, str]  # its loader adds the name and reason of each unreadable sample
     most: int
-
-
-@dataclass(frozen=True)
-class Inherited:
-    """What is recorded of the run that this one resumes, or whose weights it starts from."""
-
-    split: dict[str, Any] | None = None
-    preprocessing: dict[str, Any] | None = None
-    target: dict[str, Any] | None = None
-    classes: list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +43,8 @@ class DataModule:
     sampler: Sampler
     classes: list[str] | None
     labels: np.ndarray | None  # of the training samples
-    target: Target = field(default_factory=Target)
+    target: Target | None = None  # the kind of labels, which is not known of the user's own datasets
+    rate_names: tuple[str, ...] = ("samples_per_second",)  # what the log calls the speed
     description: str
     notes: tuple[str, ...] = ()  # more lines for the log
     val_samples: LabelledSamples | None = None
@@ -64,37 +56,35 @@ class DataModule:
     preprocessing: dict[str, Any] | None = None  # stored with the weights. None for the user's own datasets
     split: dict[str, Any] | None = None  # stored likewise: which samples train, and which are held out
     finish: Callable[[], None] | None = None  # is called once on each node, after a finished run
+    mixes: bool = False  # a batch's samples are mixed with each other, as by mixup
     is_stream: bool = False
     has_mappings: bool = False  # its batches are a model's keyword arguments, and not pairs
 
     @property
     def val_sets(self) -> dict[str, Loader]:
-        """By what a metric's name begins with."""
+        """The validation loaders, by what their metrics' names begin with."""
         return {"": self.val} if self.val else {f"{name}/": loader for name, loader in self.named_val.items()}
-
-    @property
-    def rate_names(self) -> tuple[str, ...]:
-        """What the log calls the speed. The first release called it images for any dataset of pairs."""
-        if self.preprocessing:
-            return ("images_per_second",)
-        return ("samples_per_second", "images_per_second")[: 1 if self.has_mappings or self.is_stream else 2]
 
     def batch_of(self, indices: np.ndarray, done: float = 0) -> Batch:
         request = Request(0, indices if self.is_stream else indices % len(self.train), done=done)
         with closing(self.train.batches([request], prefetch=False)) as batches:
             return next(batches)
 
-    def example(self, samples: int, done: float = 0) -> Any:
-        """The inputs of the first samples, as they are when this share of the run is done."""
-        return self.batch_of(np.arange(samples), done).inputs
-
     def sample(self, most: int) -> Any:
-        """The inputs of the run's first samples, which unlike the set's first are of many classes."""
+        """Returns the inputs of the run's first samples, which unlike the set's first are of many classes."""
         return self.batch_of(np.asarray(self.sampler.epoch_order(0)[:most])).inputs
 
-    def examples(self, samples: int) -> list[Any]:
-        """Inputs of the size that the model is built for, and then of each size that training changes to."""
+    def example(self, samples: int, done: float = 0) -> Batch:
+        """Returns the first samples, as they are when this share of the run is done. Their labels are not mixed."""
+        batch = self.batch_of(np.arange(samples), done)
+        if self.target is None or self.labels is None:
+            return batch
+        labels = torch.tensor(self.labels[np.arange(samples) % len(self.labels)])
+        return Batch(batch.inputs, labels.float() if labels.ndim > 1 else labels)
+
+    def examples(self, samples: int) -> list[Batch]:
+        """Returns a batch of the size that the model is built for, and then one of each that training changes to."""
         return [self.example(samples)]
 
-    def largest_example(self, samples: int) -> Any:
+    def largest_example(self, samples: int) -> Batch:
         return self.example(samples)

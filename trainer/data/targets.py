@@ -29,7 +29,7 @@ class Target(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     kind: Kind = "multiclass"
-    separator: str = " "  # between the labels of one image
+    separator: str = " "  # between the labels of one sample
     # A regression's model learns standardised values, so that one learning rate suits any unit.
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()

@@ -1,10 +1,11 @@
 """A step's micro-batches, weighted so that its gradient is that of the whole batch."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
 from trainer.backend.base import Backend
 from trainer.config.plan import MicroBatch
@@ -12,18 +13,41 @@ from trainer.data import Batch
 from trainer.tasks.base import Task
 
 
-def weighted(backend: Backend, task: Task, fetch: Callable[[MicroBatch], Batch]) -> Iterator[tuple[MicroBatch, Batch]]:
-    """Yields this process's micro-batches for one step, each with its weight. Every process must call this."""
-    if task.count is None:
-        yield from ((micro_batch, fetch(micro_batch)) for micro_batch in backend.micro_batches)
+@dataclass(frozen=True)
+class Part:
+    """One micro-batch of a step, with its weight in each of the step's means."""
+
+    micro_batch: MicroBatch
+    batch: Batch
+    counts: Mapping[str, float] = field(default_factory=dict)  # the terms of each mean that is not one over rows
+    shares: Mapping[str, float] = field(default_factory=dict)  # those, against the step's average micro-batch
+
+    def share(self, name: str) -> float:
+        return self.shares.get(name, self.micro_batch.size)
+
+    def weighted(self, losses: Mapping[str, Tensor]) -> tuple[Tensor, MicroBatch]:
+        """Returns one loss, and the micro-batch with the weight that the backend is to give it."""
+        counted = [name for name in losses if self.share(name)]
+        if len(counted) > 1:
+            first, *others = (losses[name] * self.share(name) for name in counted)
+            return sum(others, first), replace(self.micro_batch, share=1.0)
+        name = next(iter(counted or losses))
+        return losses[name], replace(self.micro_batch, count=self.counts.get(name), share=self.share(name))
+
+
+def parts_of_step(backend: Backend, task: Task, fetch: Callable[[MicroBatch], Batch]) -> Iterator[Part]:
+    """Yields this process's micro-batches for one step. Every process must call this."""
+    if not task.counts:
+        yield from (Part(micro_batch, fetch(micro_batch)) for micro_batch in backend.micro_batches)
         return
-    # The total must be known before the first backward pass, so the step's batches are all fetched first.
+    # The totals must be known before the first backward pass, so the step's batches are all fetched first.
     batches = [fetch(micro_batch) for micro_batch in backend.micro_batches]
-    own = [task.count(batch.on_host) for batch in batches]
-    counts = [0.0] * backend.plan.passes(backend.world.processes)
-    for micro_batch, count in zip(backend.micro_batches, own, strict=True):
+    own, passes = list(map(task.counted, batches)), backend.plan.passes(backend.world.processes)
+    table = torch.zeros(passes, len(task.counts), dtype=torch.float64)
+    for micro_batch, counts in zip(backend.micro_batches, own, strict=True):
         if not micro_batch.is_padding:
-            counts[micro_batch.place] = count
-    total = sum(backend.world.all_reduce(torch.tensor(counts, dtype=torch.float64)).tolist())
-    for micro_batch, count in zip(backend.micro_batches, own, strict=True):
-        yield replace(micro_batch, count=count, share=count * len(counts) / (total or math.inf)), batches.pop(0)
+            table[micro_batch.place] = torch.tensor(list(counts.values()), dtype=torch.float64)
+    totals = dict(zip(task.counts, map(sum, backend.world.all_reduce(table).T.tolist()), strict=True))
+    for micro_batch, counts in zip(backend.micro_batches, own, strict=True):
+        shares = {name: count * passes / (totals[name] or math.inf) for name, count in counts.items()}
+        yield Part(micro_batch, batches.pop(0), counts, shares)

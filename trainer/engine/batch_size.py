@@ -5,7 +5,7 @@ It is estimated and not tried: a CPU process that runs out is killed, and the an
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from trainer.distributed.launch.placement import placement
 from trainer.distributed.world import World
 from trainer.models.activation_checkpointing import checkpointing
 from trainer.models.blocks import Block
-from trainer.models.probe import dry_run
+from trainer.models.probe import Trial
 from trainer.utils import first_line, log, usable_memory
 
 # The backward pass adds gradients and workspace to what the forward pass kept, and the allocator leaves gaps.
@@ -44,7 +44,8 @@ def process_memory(world: World) -> int:
 
 def sample_limits(
     model: nn.Module,
-    inputs: Callable[[int], Any],
+    trial: Callable[[int], Trial],
+    batch: int,
     config: Config,
     precision: str,
     processes: int,
@@ -52,20 +53,18 @@ def sample_limits(
     budget: int,
     blocks: Sequence[Block] = (),
 ) -> Limits:
-    """`inputs` makes a batch of that many samples."""
-    whole = cache(lambda samples: _kept_for_backward(model, inputs(samples)))
+    """`trial` makes a trial of so many samples, and `batch` is the number in a step."""
+    whole = cache(lambda samples: _kept_for_backward(trial(samples)))
 
     def kept(samples: int) -> float:
         if not blocks:
             return whole(samples)
         in_one_block = whole(samples) * max(block.share for block in blocks)  # one at a time has its activations
         with checkpointing(model, blocks):
-            return _kept_for_backward(model, inputs(samples)) + in_one_block
+            return _kept_for_backward(trial(samples)) + in_one_block
 
     room = memory - _LIBRARIES - _state_bytes(model, config, config.backend.shard_size or processes)
     factor = _PEAK_OVER_KEPT * (1 if precision == "fp32" else _IN_MIXED_PRECISION)
-    assert config.train.batch_size != "auto"
-    batch = config.train.batch_size
     try:
         return Limits(_most_within(room / factor, kept, batch), _most_within(budget, whole, batch))
     except RuntimeError as error:  # torch.func, for one, refuses the hooks
@@ -90,8 +89,9 @@ def _state_bytes(model: nn.Module, config: Config, processes: int) -> int:
     return sum(parts[:whole]) + sum(parts[whole:]) // processes + (trained if config.ema.decay else 0)
 
 
-def _kept_for_backward(model: nn.Module, inputs: Any) -> int:
-    """It misses little but dropout's masks."""
+def _kept_for_backward(trial: Trial) -> int:
+    """Counts the bytes that a forward pass keeps. It misses little but dropout's masks."""
+    model = trial.model
     state = {
         tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers()) if _is_dense(tensor)
     }
@@ -102,7 +102,7 @@ def _kept_for_backward(model: nn.Module, inputs: Any) -> int:
             kept[storage.data_ptr()] = storage
         return tensor.detach()
 
-    dry_run(model, inputs, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), grad=True)
+    trial.run(torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), grad=True)
     return sum(storage.nbytes() for storage in kept.values())
 
 

@@ -15,11 +15,12 @@ from trainer.config import Config, flattened, updated
 from trainer.data.targets import Target
 from trainer.distributed.world import explaining_lost_peers, join
 from trainer.engine.callbacks import checked_callbacks
-from trainer.engine.modality import Modality
+from trainer.engine.data import fold_names_of
 from trainer.engine.objects import Result, UserObjects
 from trainer.engine.results import write_report
 from trainer.engine.run import run
 from trainer.errors import UserError
+from trainer.modality import load_modality
 from trainer.storage import open_store
 from trainer.tasks.named_metrics import compute_metric, metric_names
 from trainer.tasks.scored import Scored
@@ -32,9 +33,7 @@ _MEANS = ("val_loss", "val_top1", "val_top5")
 _SHARED = ("parameters", "classes", "task", "strategy", "processes", "precision", "device", "unreadable_samples")
 
 
-def run_folds(
-    config: Config, objects: UserObjects, modality: Modality, stop: StopRequest, model_everywhere: bool
-) -> Result:
+def run_folds(config: Config, objects: UserObjects, stop: StopRequest, model_everywhere: bool) -> Result:
     """A finished fold is passed over, so the same command resumes. The result has the last fold's model."""
     with explaining_lost_peers():
         world = join(config.backend)
@@ -42,7 +41,7 @@ def run_folds(
         folder = RunFolder(open_store(str(config.run.dir), config.run.retry_seconds))
         world.on_main(partial(check_folder_of_folds, folder.store))
         config = updated(config, world.on_main(partial(_kept_from_earlier_folds, folder, config)))
-        names, summaries = modality.fold_names(config, world), {}
+        names, summaries = fold_names_of(config, world), {}
         stateful = [one for one in checked_callbacks(objects.callbacks) if hasattr(one, "state_dict")]
         first_states = deepcopy([one.state_dict() for one in stateful])
         for number, name in enumerate(names, 1):
@@ -51,7 +50,7 @@ def run_folds(
             for callback, state in zip(stateful, deepcopy(first_states), strict=True):
                 callback.load_state_dict(state)
             fresh = _copies(objects, stateful) if number < len(names) else objects
-            result = run(own, fresh, modality, stop, model_everywhere)
+            result = run(own, fresh, stop, model_everywhere)
             summaries[name] = result.summary
             world.on_main(partial(_note_fold, folder, names, _entry(name, result.summary)))
         summary = world.on_main(partial(_write_results, folder, config, summaries))
@@ -59,13 +58,13 @@ def run_folds(
 
 
 def _kept_from_earlier_folds(folder: RunFolder, config: Config) -> dict[str, Any]:
-    """The folds that are yet to begin must be drawn and trained by the rules of those that an earlier release began."""
+    """The folds that are yet to begin must be drawn and trained with the settings that the others keep."""
     for name in folder.store.entries():
         with suppress(DamagedError):
-            if name.startswith("fold-") and (record := RunRecord.read(folder.store, f"{name}/{RECORD}")).rules < 4:
+            if name.startswith("fold-") and (record := RunRecord.read(folder.store, f"{name}/{RECORD}")).kept:
                 micro = config.train.micro_batch_size
                 is_kept = micro == "auto" and config.train.batch_size == record.config["train.batch_size"]
-                return {"data.rules": 3, "train.micro_batch_size": record.micro_batch_sizes[-1] if is_kept else micro}
+                return record.kept | {"train.micro_batch_size": record.micro_batch_sizes[-1] if is_kept else micro}
     return {}
 
 
@@ -105,7 +104,9 @@ def _write_results(folder: RunFolder, config: Config, summaries: dict[str, dict[
     }
     for name in metric_names(config.eval.metrics, kind):
         metrics[f"val_{name}"] = compute_metric(name, kind, scored.labels, scored.scores)
-    log.info(f"out of fold, on {samples:,} images  {format_metrics(metrics, 'val_')}")
+    log.info(
+        f"out of fold, on {samples:,} {load_modality(config.data.modality).noun}  {format_metrics(metrics, 'val_')}"
+    )
     summary = {
         "steps": sum(one["steps"] for one in summaries.values()),
         "stopped_early": any(one["stopped_early"] for one in summaries.values()),

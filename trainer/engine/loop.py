@@ -1,14 +1,12 @@
 """The one training loop."""
 
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 
 from trainer.backend.base import Backend
 from trainer.checkpoint.format import Progress
-from trainer.config.plan import MicroBatch
-from trainer.data import Batch, DataModule
-from trainer.engine.accumulation import weighted
+from trainer.data import DataModule
+from trainer.engine.accumulation import Part, parts_of_step
 from trainer.engine.control import Control
 from trainer.engine.evaluate import validate
 from trainer.engine.meter import Clock, Meter
@@ -38,10 +36,10 @@ def train(
             step = progress.step + 1
             lr = backend.begin_step(step)
             # Gradient accumulation.
-            for micro_batch, batch in weighted(backend, task, partial(clock.wait_for, batches)):
+            for part in parts_of_step(backend, task, partial(clock.wait_for, batches)):
                 # Dropout's masks follow from the micro-batch, whichever process it falls to.
-                seed_globals(derive(config.seed, Stream.MICRO_BATCH, step, micro_batch.index), world.device)
-                _accumulate(backend, task, meter, micro_batch, batch)
+                seed_globals(derive(config.seed, Stream.MICRO_BATCH, step, part.micro_batch.index), world.device)
+                _accumulate(backend, task, meter, part)
             backend.end_step(step)
             progress.step = step
             reporter.advance(step)
@@ -63,14 +61,11 @@ def train(
                 control.save(progress)
 
 
-def _accumulate(backend: Backend, task: Task, meter: Meter, micro_batch: MicroBatch, batch: Batch) -> None:
-    with backend.accumulating(micro_batch):
-        outputs = backend.forward(batch.inputs)
-        loss = task.loss(outputs, batch)
-        if task.added_loss:  # it counts in full, even where the micro-batch has no label
-            added = task.added_loss(outputs, batch) * micro_batch.size
-            loss = (loss * micro_batch.share if micro_batch.share else 0) + added
-        meter.add(micro_batch, loss, outputs, batch.targets)
-        del outputs  # a language model's scores are its largest tensor
+def _accumulate(backend: Backend, task: Task, meter: Meter, part: Part) -> None:
+    with backend.accumulating(part.micro_batch):
+        outputs = task.forward(backend.forward, part.batch)
+        losses = task.losses(outputs, part.batch)
+        meter.add(part, losses, outputs)
+        del outputs  # they may hold the step's largest tensor
         with backend.buffers.unchanged():
-            backend.backward(loss, replace(micro_batch, share=1.0) if task.added_loss else micro_batch)
+            backend.backward(*part.weighted(losses))

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from trainer.backend.hardware import peak_flops, peak_memory
 from trainer.checkpoint.format import Progress
 from trainer.config.plan import MicroBatch
 from trainer.data import Batch
+from trainer.engine.accumulation import Part
 from trainer.errors import RunError, not_finite
 from trainer.models.flops import input_size
 from trainer.tasks.base import Task, mean_of, sum_over_terms
@@ -22,24 +24,23 @@ from trainer.tasks.base import Task, mean_of, sum_over_terms
 class Meter:
     def __init__(self, task: Task, backend: Backend, progress: Progress) -> None:
         self._task, self._backend, self._progress = task, backend, progress
-        self._values: dict[str, list[Tensor]] = {name: [] for name in ("loss", *task.train_metrics)}
-        self._places: list[tuple[int, int, float, float]] = []  # each value's step, place, share and size
+        self._rows = {name: row for row, name in enumerate(("loss", *task.train_metrics))}
+        # By a mean's row and name: each of its values, with its step, its place and its share.
+        self._values: dict[tuple[int, str], list[tuple[Tensor, int, int, float]]] = defaultdict(list)
         self._settled = progress.step
-        # With an added term, the loss comes weighted already.
-        self._weighted = {"loss"} if task.added_loss else set()
-        self._counted = set(task.counted) - self._weighted
 
     @torch.no_grad()
-    def add(self, micro_batch: MicroBatch, loss: Tensor, outputs: Any, targets: Any) -> None:
-        if micro_batch.is_padding:
+    def add(self, part: Part, losses: Mapping[str, Tensor], outputs: Any) -> None:
+        if part.micro_batch.is_padding:
             return
-        step = self._progress.step - self._settled
-        self._places.append((step, micro_batch.place, micro_batch.share, micro_batch.size))
-        self._values["loss"].append(loss.detach())
-        for name, metric in self._task.train_metrics.items():
-            value, count = metric(outputs, targets), micro_batch.count
-            mean = sum_over_terms(value, count) / count if count and name in self._counted else mean_of(value)
-            self._values[name].append(mean.detach())
+        means = {(0, name): loss for name, loss in losses.items()}
+        for name, value in self._task.measure(outputs, part.batch, training=True).items():
+            count = part.counts.get(name)
+            means[self._rows[name], name] = sum_over_terms(value, count) / count if count else mean_of(value)
+        step, place = self._progress.step - self._settled, part.micro_batch.place
+        for (row, name), mean in means.items():
+            if share := part.share(name):  # the mean of no term is NaN
+                self._values[row, name].append((mean.detach(), step, place, share))
 
     def settle(self) -> None:
         """Brings the metrics to the host, and stops the run if a loss was not finite. Every process must call this."""
@@ -47,28 +48,22 @@ class Meter:
             return
         # Each value has a place of its own, so that the sum does not depend on which process had it.
         passes = self._backend.plan.passes(self._backend.world.processes)
-        table = torch.zeros(len(self._values) + 1, steps, passes, dtype=torch.float64)
-        if self._places:
-            step, index, shares, sizes = torch.tensor(self._places, dtype=torch.float64).T
-            for row, (name, values) in enumerate(self._values.items()):
-                own = torch.stack(values).cpu().double()
-                if name in self._counted:
-                    own = (own * shares).where(shares > 0, 0)
-                elif name not in self._weighted:
-                    own = own * sizes
-                table[row, step.long(), index.long()] = own
-            table[-1, step.long(), index.long()] = shares
-        *by_step, terms = self._backend.world.all_reduce(table).mean(2)
+        table = torch.zeros(2, len(self._rows), steps, passes, dtype=torch.float64)
+        for (row, _), entries in sorted(self._values.items()):
+            values, step, place, share = zip(*entries, strict=True)
+            shares = torch.tensor(share, dtype=torch.float64)
+            table[:, row, list(step), list(place)] += torch.stack([torch.stack(values).cpu().double() * shares, shares])
+        by_step, terms = self._backend.world.all_reduce(table).mean(3)
         if broken := by_step[0].isfinite().logical_not().nonzero().flatten().tolist():
             raise not_finite("The loss is", self._settled + broken[0] + 1)
-        self._settled, self._places = self._settled + steps, []
-        self._progress.empty_steps += 0 if self._task.added_loss else int((terms == 0).sum())
+        self._settled += steps
+        self._values.clear()
+        self._progress.empty_steps += int((terms[0] == 0).sum())
         self._check_loss_scale()
-        for (name, values), means in zip(self._values.items(), by_step, strict=True):
-            values.clear()
+        for name, row in self._rows.items():
             total = self._progress.unlogged.setdefault(name, [0.0, 0])
-            # One at a time, so that the sum does not depend on when it was settled.
-            for value in (means[terms > 0] if name in self._counted else means).tolist():
+            # They are added one at a time, so that the sum does not depend on when it was settled.
+            for value in by_step[row, terms[row] > 0].tolist():
                 total[:] = total[0] + value, total[1] + 1
 
     def _check_loss_scale(self) -> None:
@@ -79,7 +74,7 @@ class Meter:
             )
 
     def read(self) -> dict[str, float]:
-        """The means over all micro-batches since the last row. Every process must call this."""
+        """Returns the means over all micro-batches since the last row. Every process must call this."""
         self.settle()
         totals, self._progress.unlogged = self._progress.unlogged, {}
         row = {f"train/{name}": total / steps if steps else math.nan for name, (total, steps) in totals.items()}

@@ -11,15 +11,15 @@ from functools import cached_property, partial
 from torch import nn
 
 from trainer.backend.base import Layout
-from trainer.config import Config, updated
-from trainer.config.plan import Plan, largest_micro_batch, make_plan, without_single_samples
+from trainer.config import Config
+from trainer.config.plan import Plan, batch_size_for, largest_micro_batch, make_plan, without_single_samples
 from trainer.config.schema import TrainConfig
 from trainer.distributed.world import World
 from trainer.engine.batch_size import Limits, process_memory, sample_limits
 from trainer.engine.splitting import SplitProbe, Splitting
 from trainer.errors import UserError
 from trainer.models.placeholders import is_placeholder
-from trainer.models.probe import ModelProbe
+from trainer.models.probe import ModelProbe, Trial
 from trainer.utils import log, some_of
 
 # What one pass may keep for its backward pass, in fp32. Passes of half this size still fill a device.
@@ -54,7 +54,7 @@ class MicroBatchChoice:
         config, world, batch = self.config, self.world, self._batch
         memory = min(world.all_gather(process_memory(world)))
         budget = _BUDGET_ON_CUDA if world.device.type == "cuda" else _BUDGET
-        arguments = self.probe.model, self.probe.data.largest_example, config, self.layout.precision, world.processes
+        arguments = self.probe.task.model, self._trial, batch, config, self.layout.precision, world.processes
         limits = world.on_main(partial(sample_limits, *arguments, memory, budget, self.layout.blocks))
         if limits == Limits() and world.processes == 1:
             return self._of_size(batch)
@@ -87,11 +87,13 @@ class MicroBatchChoice:
 
     @property
     def _batch(self) -> int:
-        assert self.config.train.batch_size != "auto"
-        return self.config.train.batch_size
+        return batch_size_for(self.config.train, len(self.probe.data.train))
+
+    def _trial(self, samples: int) -> Trial:
+        return self.probe.task.trial(self.probe.data.largest_example(samples))
 
     def _of_size(self, size: int) -> Plan:
-        return make_plan(updated(self.config, {"train.micro_batch_size": size}), len(self.probe.data.train), 1)
+        return make_plan(self.config, len(self.probe.data.train), 1, size)
 
     def _shared_if_needed(self, plan: Plan) -> Plan:
         processes = self.world.processes
@@ -104,7 +106,7 @@ class MicroBatchChoice:
     @cached_property
     def _splitting(self) -> Splitting:
         """All processes measure where they have the weights, because the user's code may call a collective."""
-        has_weights = not any(map(is_placeholder, self.probe.model.parameters()))
+        has_weights = not any(map(is_placeholder, self.probe.task.model.parameters()))
         found = self.world.broadcast(self.probe.measure() if has_weights else None)
         assert found
         return found

@@ -6,14 +6,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from trainer.backend.base import Layout
 from trainer.backend.environment import numerics
 from trainer.checkpoint.format import DataRecord, RunRecord
 from trainer.checkpoint.sources import Weights, read_weights
 from trainer.config import Config, flattened
-from trainer.config.keys import automatic_keys
+from trainer.config.keys import default_of
 from trainer.config.plan import Plan
 from trainer.data import DataModule
 from trainer.distributed.world import World
@@ -21,7 +19,7 @@ from trainer.errors import UserError
 from trainer.models.probe import ModelProbe
 from trainer.models.state import own_tensors, parameters_by_name, weights_sha256
 from trainer.redaction import redacted
-from trainer.tasks.distillation import Teacher
+from trainer.tasks.base import Task
 
 
 def make_record(
@@ -30,28 +28,30 @@ def make_record(
     earlier: RunRecord | None,
     world: World,
     data: DataModule,
-    model: nn.Module,
+    task: Task,
     plan: Plan,
     layout: Layout,
     probe: ModelProbe,
-    teacher: Teacher | None,
     weights: Weights | None,
 ) -> RunRecord:
     """`config` has what auto came to. Every process must call this."""
     used = [size for size in (earlier.micro_batch_sizes if earlier else ()) if size != plan.micro_batch_size]
-    kept = ["schedule.name"] if config.schedule.name != requested.schedule.name else []
+    model, asked, values = task.model, flattened(requested), flattened(config)
+    automatic = [key for key in asked if key.startswith("data.") and values[key] != asked[key] == default_of(key)]
     return RunRecord(
-        config=redacted(flattened(config)),
-        automatic=list(dict.fromkeys(earlier.automatic + kept)) if earlier else automatic_keys(flattened(requested)),
+        config=redacted(values),
+        automatic=earlier.automatic if earlier else automatic,
+        kept=earlier.kept if earlier else {},
+        stands_for={key: asked[key] for key in (earlier.stands_for if earlier else ()) if values[key] != asked[key]},
         steps=plan.steps,
         micro_batch_sizes=[*used, plan.micro_batch_size],
-        data=world.on_main(partial(_data_records, config, data, teacher, weights, earlier)),
+        data=world.on_main(partial(_data_records, config, data, task, weights, earlier)),
         classes=data.classes,
         preprocessing=data.preprocessing,
         tensors={name: list(tensor.shape) for name, tensor in own_tensors(model).items()},
         frozen=[name for name, parameter in parameters_by_name(model).items() if not parameter.requires_grad],
         split=data.split,
-        target=data.target.model_dump() if data.preprocessing else None,
+        target=data.target.model_dump() if data.target else None,
         input_shape=probe.input_shape,
         numerics=_numerics(config, world, layout) if config.backend.exact else {},
         wandb_id=os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
@@ -59,7 +59,7 @@ def make_record(
 
 
 def _data_records(
-    config: Config, data: DataModule, teacher: Teacher | None, weights: Weights | None, earlier: RunRecord | None
+    config: Config, data: DataModule, task: Task, weights: Weights | None, earlier: RunRecord | None
 ) -> dict[str, DataRecord]:
     loaders = {"train": data.train, "val": data.val, "test": data.test}
     loaders |= {f"val/{name}": loader for name, loader in data.named_val.items()}
@@ -68,8 +68,7 @@ def _data_records(
         for split, one in loaders.items()
         if one
     }
-    if teacher:
-        records["teacher"] = DataRecord(samples=0, fingerprint=teacher.fingerprint())
+    records |= {name: DataRecord(samples=0, fingerprint=digest) for name, digest in task.fingerprints().items()}
     if earlier and "weights" in earlier.data and config.model.weights:
         records["weights"] = earlier.data["weights"]
         with suppress(UserError):  # a resume does not need them, so they may be gone

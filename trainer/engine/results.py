@@ -11,7 +11,7 @@ from trainer.checkpoint.format import Best, Progress
 from trainer.checkpoint.objects import EXTRA_STATE, extra_state_as_text
 from trainer.checkpoint.ownership import CELL, EMA_WEIGHTS, PREDICTIONS, REPORT, SCORES, UNREADABLE, VALIDATION, WEIGHTS
 from trainer.checkpoint.run_folder import RunFolder
-from trainer.engine.build import Components
+from trainer.engine.resolve import RunSpec
 from trainer.errors import TrainerError
 from trainer.models.hugging_face import is_pretrained
 from trainer.models.spectral_norm import fitted_vectors
@@ -35,33 +35,33 @@ class Outcome:
     logged: dict[str, float] = field(default_factory=dict)  # by callbacks, at the end
 
 
-def write_results(folder: RunFolder, parts: Components, outcome: Outcome, built_here: bool) -> dict[str, Any]:
-    built_from = redacted(parts.config.model.model_dump(mode="json")) if built_here else None
-    description = parts.record.model_dump(include={"classes", "preprocessing", "split", "input_shape", "target"})
-    description["model"] = built_from
-    if extra_state := parts.stateful.get(EXTRA_STATE):
+def write_results(folder: RunFolder, spec: RunSpec, outcome: Outcome, built_here: bool) -> dict[str, Any]:
+    built_from = redacted(spec.config.model.model_dump(mode="json")) if built_here else None
+    description = spec.record.model_dump(include={"classes", "preprocessing", "split", "input_shape", "target"})
+    description |= {"model": built_from, "modality": spec.config.data.modality}
+    if extra_state := spec.stateful.get(EXTRA_STATE):
         description["extra_state"] = extra_state_as_text(extra_state)
-    tensors = state_tensors(parts.model)
-    if parts.data.has_mappings and any(map(is_pretrained, parts.model.modules())):
+    tensors = state_tensors(spec.model)
+    if spec.data.has_mappings and any(map(is_pretrained, spec.model.modules())):
         # A tied embedding is large, and transformers ties it again as it loads.
-        tensors = {name: tensors[name] for name in own_tensors(parts.model) if name in tensors}
+        tensors = {name: tensors[name] for name in own_tensors(spec.model) if name in tensors}
     digest = folder.write_weights(WEIGHTS, tensors, description)
     if outcome.ema:
         # By identity, because a tied weight is averaged under one of its names.
-        averaged = {id(tensor): outcome.ema.get(name, tensor) for name, tensor in own_tensors(parts.model).items()}
+        averaged = {id(tensor): outcome.ema.get(name, tensor) for name, tensor in own_tensors(spec.model).items()}
         ema = {name: averaged.get(id(tensor), tensor) for name, tensor in tensors.items()}
-        folder.write_weights(EMA_WEIGHTS, ema | fitted_vectors(parts.model, ema), description)
+        folder.write_weights(EMA_WEIGHTS, ema | fitted_vectors(spec.model, ema), description)
     else:
         folder.write_side_file(EMA_WEIGHTS, None)
 
-    folder.write_json(UNREADABLE, parts.data.left_out + outcome.progress.unreadable)
+    folder.write_json(UNREADABLE, spec.data.left_out + outcome.progress.unreadable)
     scored = outcome.predictions.scored if outcome.predictions else None
     folder.write_side_file(PREDICTIONS, scored.table() if scored else None)
-    folder.write_side_file(SCORES, scored.encode() if scored and parts.config.data.folds else None)
-    own_fields: dict[str, Any] = getattr(parts.model, "summary_fields", dict)()
+    folder.write_side_file(SCORES, scored.encode() if scored and spec.config.data.folds else None)
+    own_fields: dict[str, Any] = getattr(spec.model, "summary_fields", dict)()
     folder.write_json(CELL, own_fields.get("cell"))
-    _announce(parts, outcome, own_fields)
-    return folder.write_summary(outcome.logged | own_fields | _summarise(parts, outcome) | {"weights_sha256": digest})
+    _announce(spec, outcome, own_fields)
+    return folder.write_summary(outcome.logged | own_fields | _summarise(spec, outcome) | {"weights_sha256": digest})
 
 
 def write_report(folder: RunFolder, config: Mapping[str, Any], validation: Validation | None) -> None:
@@ -74,8 +74,8 @@ def write_report(folder: RunFolder, config: Mapping[str, Any], validation: Valid
         log.warning(f"The run is finished, but has no report. {error} `trainer report --out` writes one elsewhere.")
 
 
-def _announce(parts: Components, outcome: Outcome, own_fields: dict[str, Any]) -> None:
-    if (progress := outcome.progress).step < parts.plan.steps:
+def _announce(spec: RunSpec, outcome: Outcome, own_fields: dict[str, Any]) -> None:
+    if (progress := outcome.progress).step < spec.plan.steps:
         why = (
             "a callback asked for it" if progress.stopped else f"nothing has improved on step {progress.improved_step}"
         )
@@ -87,29 +87,29 @@ def _announce(parts: Components, outcome: Outcome, own_fields: dict[str, Any]) -
         log.info(f"{name}: {json.dumps(value)}")
 
 
-def _summarise(parts: Components, outcome: Outcome) -> dict[str, Any]:
+def _summarise(spec: RunSpec, outcome: Outcome) -> dict[str, Any]:
     progress, metrics = outcome.progress, outcome.progress.last_row | outcome.test_metrics
     return {
         "steps": progress.step,
-        "stopped_early": progress.step < parts.plan.steps,
-        "parameters": parts.parameters,
-        "classes": parts.data.classes,
-        **({"task": parts.data.target.kind} if parts.data.preprocessing else {}),
-        "strategy": parts.layout.strategy,
-        "processes": parts.world.processes,
-        "precision": parts.layout.precision,
-        "device": parts.world.device.type,
-        "train_samples": len(parts.data.train),
-        "val_samples": sum(map(len, parts.data.named_val.values())),
-        **parts.data.overlap,
-        "unreadable_samples": len(parts.data.left_out) + len(progress.unreadable),
+        "stopped_early": progress.step < spec.plan.steps,
+        "parameters": spec.parameters,
+        "classes": spec.data.classes,
+        **({"task": spec.data.target.kind} if spec.data.target else {}),
+        "strategy": spec.layout.strategy,
+        "processes": spec.world.processes,
+        "precision": spec.layout.precision,
+        "device": spec.world.device.type,
+        "train_samples": len(spec.data.train),
+        "val_samples": sum(map(len, spec.data.named_val.values())),
+        **spec.data.overlap,
+        "unreadable_samples": len(spec.data.left_out) + len(progress.unreadable),
         **{
-            key.replace("/", "_", 2 if parts.data.named_val else 1): value
+            key.replace("/", "_", 2 if spec.data.named_val else 1): value
             for key, value in metrics.items()
             if "/" in key
         },
         "best": outcome.best.model_dump() if outcome.best else None,
-        **dict.fromkeys(parts.data.rate_names, progress.timed_steps * parts.plan.batch_size / progress.timed_seconds),
+        **dict.fromkeys(spec.data.rate_names, progress.timed_steps * spec.plan.batch_size / progress.timed_seconds),
         **{name: total / progress.timed_seconds for name, total in progress.timed_totals.items()},
         **{name: value for name, value in progress.last_row.items() if name == "peak_memory_bytes"},
     }

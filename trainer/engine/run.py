@@ -30,15 +30,15 @@ from trainer.checkpoint.weights import load_extra_state
 from trainer.config import Config, updated
 from trainer.distributed.nodes import on_each_node
 from trainer.distributed.world import World, explaining_lost_peers, join
-from trainer.engine.build import Components, build_run
+from trainer.engine.announce import announce
 from trainer.engine.callbacks import Callbacks
 from trainer.engine.control import RunControl
 from trainer.engine.early_stopping import has_ended
 from trainer.engine.evaluate import validate
 from trainer.engine.loop import train
 from trainer.engine.meter import check_that_it_trained
-from trainer.engine.modality import Modality
 from trainer.engine.objects import Result, UserObjects
+from trainer.engine.resolve import RunSpec, resolve_run
 from trainer.engine.results import Outcome, write_report, write_results
 from trainer.engine.saver import Saver
 from trainer.engine.unreadable import UnreadableSamples
@@ -50,7 +50,6 @@ from trainer.optim.schedulers import OwnScheduler
 from trainer.storage import open_store
 from trainer.storage.cache import release_all
 from trainer.storage.lock import locked
-from trainer.tasks.predictions import Predictions
 from trainer.tracking.console import ConsoleProgress
 from trainer.tracking.reporter import Reporter
 from trainer.tracking.trackers import Trackers, check_trackers
@@ -62,7 +61,7 @@ from trainer.utils.signals import StopRequest
 _IF_THE_STATE_IS_TOO_LARGE = "If the model itself is too large, use backend/zero3 or backend/zero3-offload."
 
 
-def run(config: Config, objects: UserObjects, modality: Modality, stop: StopRequest, model_everywhere: bool) -> Result:
+def run(config: Config, objects: UserObjects, stop: StopRequest, model_everywhere: bool) -> Result:
     """Without `model_everywhere`, only the first process's result is sure to have the trained model."""
     with explaining_lost_peers(), globals_restored(), torch_flags(config):
         world = join(config.backend)
@@ -71,7 +70,7 @@ def run(config: Config, objects: UserObjects, modality: Modality, stop: StopRequ
         check_trackers(config.log)
         with ExitStack() as stack:
             stack.callback(release_all)
-            outcome = _Run(config, objects, modality, world, stop, stack, model_everywhere).carry_out()
+            outcome = _Run(config, objects, world, stop, stack, model_everywhere).carry_out()
         # A launcher ends the rest once one process exits, so none leaves before the first has closed the folder.
         world.broadcast(None)
     if isinstance(outcome, Stopped):
@@ -85,7 +84,6 @@ class _Run:
 
     asked: Config
     objects: UserObjects
-    modality: Modality
     world: World
     stop: StopRequest
     stack: ExitStack
@@ -103,82 +101,80 @@ class _Run:
     def carry_out(self) -> Result | Stopped:
         # A finished run stays untouched and a mistake leaves no new folder, so both are found before the lock is taken.
         seen = self.world.on_main(lambda: peek(self.folder, with_ema=bool(self.asked.ema.decay)))
-        parts = build_run(self.asked, self.objects, self.modality, self.world, seen.resume_record) if seen else None
-        if parts and seen and seen.record and seen.summary:
-            changed = differences(seen.record, parts.record, self.asked.train.micro_batch_size)
-            # Version 1 does not know its test split. Another one is scored from the last checkpoint.
-            same_test = seen.record.is_version_1 or seen.record.data.get("test") == parts.record.data.get("test")
-            if not changed and parts.plan.steps == seen.record.steps and same_test:
-                return self._already_finished(parts, seen.summary)
+        spec = resolve_run(self.asked, self.objects, self.world, seen.resume_record) if seen else None
+        if spec and seen and seen.record and seen.summary:
+            changed = differences(seen.record, spec.record, self.asked.train.micro_batch_size)
+            # Another test split is scored from the last checkpoint.
+            tests = seen.record.data.get("test"), spec.record.data.get("test")
+            same_test = tests[0] == tests[1] or not seen.record.knows_test_split
+            if not changed and spec.plan.steps == seen.record.steps and same_test:
+                return self._already_finished(spec, seen.summary)
 
         stored = self.world.on_main(self._lock_and_read)
-        if not (parts and seen) or stored.resume_record != seen.resume_record:
-            parts = build_run(self.asked, self.objects, self.modality, self.world, stored.resume_record)
-        check_resumable(stored, parts.record, self.asked, self.store.location)
-        parts.announce()
+        if not (spec and seen) or stored.resume_record != seen.resume_record:
+            spec = resolve_run(self.asked, self.objects, self.world, stored.resume_record)
+        check_resumable(stored, spec.record, self.asked, self.store.location)
+        announce(spec)
         if self.world.is_main and self.store.local_path and not stored.record:
-            hint_at_a_shorter_run(Path(self.store.location), parts.record)
+            hint_at_a_shorter_run(Path(self.store.location), spec.record)
 
-        outcome = self._train(parts, stored)
-        if not has_ended(progress := outcome.progress, parts.plan):
+        outcome = self._train(spec, stored)
+        if not has_ended(progress := outcome.progress, spec.plan):
             saved = "which is saved" if progress.step else "before any training"
             log.info(
-                f"Stopped at step {progress.step} of {parts.plan.steps}, {saved}. The same command resumes the run."
+                f"Stopped at step {progress.step} of {spec.plan.steps}, {saved}. The same command resumes the run."
             )
             self.preempted = not self.stop.by_hand
             return Stopped(progress.step)
-        summary = self.summary = self.world.on_main(partial(self._write_results, parts, outcome))
-        if parts.data.finish:
-            on_each_node(self.world, parts.data.finish)
-        return self._result(parts, summary)
+        summary = self.summary = self.world.on_main(partial(self._write_results, spec, outcome))
+        if spec.data.finish:
+            on_each_node(self.world, spec.data.finish)
+        return self._result(spec, summary)
 
     def _lock_and_read(self) -> StoredRun:
         self.check_lock = self.stack.enter_context(locked(self.store, self.asked.run.lease_seconds))
         return read_stored_run(self.folder)
 
-    def _train(self, parts: Components, stored: StoredRun) -> Outcome:
-        resumed, record, data = stored.checkpoint, parts.record, parts.data
+    def _train(self, spec: RunSpec, stored: StoredRun) -> Outcome:
+        resumed, record, data = stored.checkpoint, spec.record, spec.data
         progress = deepcopy(resumed.progress) if resumed else Progress()
         repeats = bool(stored.record and not differences(stored.record, record, "auto"))
         if stored.record and (resumed or repeats):
             record = record.model_copy(update={"wandb_id": stored.record.wandb_id})
         progress.stopped &= not resumed or record.steps == resumed.run.steps  # a longer run goes on
-        predictions = (
-            None
-            if data.val_samples is None
-            else Predictions(data.val_samples, data.target, bool(self.asked.data.folds))
-        )
+        samples, keeps_scores = data.val_samples, bool(self.asked.data.folds)
+        predictions = None if samples is None else spec.task.core.predictions(samples, keeps_scores)
         if resumed:
             log.info(f"Resuming from step {progress.step}.")
-            load_weights(parts.model, self.store, resumed, self.world)
-        with if_out_of_memory(_IF_THE_STATE_IS_TOO_LARGE), parts.backend(self.model_everywhere) as backend:
+            load_weights(spec.model, self.store, resumed, self.world)
+        with if_out_of_memory(_IF_THE_STATE_IS_TOO_LARGE), spec.backend(self.model_everywhere) as backend:
             if resumed:
                 load_training_state(backend, self.store, resumed)
-                self._resume_objects(parts, resumed, is_unchanged=repeats and record.steps == resumed.run.steps)
+                self._resume_objects(spec, resumed, is_unchanged=repeats and record.steps == resumed.run.steps)
             self.world.on_main(lambda: self._begin_reporting(backend, record, progress.step, data.left_out, repeats))
-            checkpoints, callbacks = CheckpointStore(self.store), Callbacks(parts.callbacks, backend, progress)
-            saver = Saver(backend, checkpoints, record, resumed, parts.monitor, self._before_commit, parts.stateful)
+            checkpoints, callbacks = CheckpointStore(self.store), Callbacks(spec.callbacks, backend, progress)
+            saver = Saver(backend, checkpoints, record, resumed, spec.monitor, self._before_commit, spec.stateful)
             unreadable = UnreadableSamples(data, self.world)
-            control = RunControl(backend, saver, parts.monitor, self.stop, progress.step, callbacks, unreadable)
-            advice = f"Lower train.micro_batch_size (now {parts.plan.micro_batch_size}). {_IF_THE_STATE_IS_TOO_LARGE}"
+            control = RunControl(backend, saver, spec.monitor, self.stop, progress.step, callbacks, unreadable)
+            advice = f"Lower train.micro_batch_size (now {spec.plan.micro_batch_size}). {_IF_THE_STATE_IS_TOO_LARGE}"
             with saver.writer, closing(self.reporter), if_out_of_memory(advice):
                 callbacks.call("on_start")
-                train(backend, data, parts.task, progress, self.reporter, control, predictions)
-            if not has_ended(progress, parts.plan):
+                train(backend, data, spec.task, progress, self.reporter, control, predictions)
+            if not has_ended(progress, spec.plan):
                 return Outcome(progress, saver.best)
             check_that_it_trained(backend, progress)
-            test_metrics = {} if data.test is None else validate(backend, {"": data.test}, parts.task, "test")
+            test_metrics = {} if data.test is None else validate(backend, {"": data.test}, spec.task, "test")
             if predictions and data.val:
                 if not predictions.is_filled:  # it was killed after its last save
-                    validate(backend, data.val_sets, parts.task, "val", predictions)
+                    validate(backend, data.val_sets, spec.task, "val", predictions)
                 predictions.gather(self.world)
             unreadable.settle(progress)
             at_the_end: dict[str, float] = {}
             callbacks.call("on_end", at_the_end)
             return Outcome(progress, saver.best, test_metrics, gather_ema(backend), predictions, at_the_end)
 
-    def _resume_objects(self, parts: Components, resumed: Manifest, is_unchanged: bool) -> None:
-        objects, scheduler = parts.stateful, parts.optimization.scheduler
+    def _resume_objects(self, spec: RunSpec, resumed: Manifest, is_unchanged: bool) -> None:
+        objects, scheduler = spec.stateful, spec.optimization.scheduler
         # Its stored state would bring back the earlier length and rates.
         if isinstance(scheduler, OwnScheduler) and scheduler.follows_the_step and not is_unchanged:
             scheduler.check_grows_from(resumed.run.steps)
@@ -220,19 +216,19 @@ class _Run:
                 self.store.stop_retrying()
                 self._before_commit()
 
-    def _write_results(self, parts: Components, outcome: Outcome) -> dict[str, Any]:
+    def _write_results(self, spec: RunSpec, outcome: Outcome) -> dict[str, Any]:
         self.check_lock()
-        summary = write_results(self.folder, parts, outcome, built_here=self.objects.model is None)
+        summary = write_results(self.folder, spec, outcome, built_here=self.objects.model is None)
         validation = outcome.predictions.summary(outcome.progress.step) if outcome.predictions else None
-        if parts.config.log.report:
-            write_report(self.folder, parts.record.config, validation)
+        if spec.config.log.report:
+            write_report(self.folder, spec.record.config, validation)
         if validation and outcome.predictions:
             self.tracker.log_media(validation, outcome.predictions.evenly_spaced_examples)
-        if parts.config.log.wandb.artifact:
+        if spec.config.log.wandb.artifact:
             self.tracker.log_model(self.store, summary)
         return summary
 
-    def _already_finished(self, parts: Components, summary: dict[str, Any]) -> Result:
+    def _already_finished(self, spec: RunSpec, summary: dict[str, Any]) -> Result:
         log.info(
             f"The run in {self.store.location} is finished, so nothing is done. "
             "To go on, ask for more epochs or steps. To train again, set run.dir to another folder."
@@ -240,17 +236,17 @@ class _Run:
         read = partial(read_weights, self.store.location, self.asked.run.retry_seconds)
         if self.model_everywhere or self.world.is_main:
             weights = self.world.on_main(read) if self.model_everywhere else read()
-            for name, tensor in state_tensors(parts.model).items():
+            for name, tensor in state_tensors(spec.model).items():
                 if name not in weights.tensors:  # another name of a tied weight
                     continue
                 if is_placeholder(tensor):
                     tensor.data = weights.tensors[name]
                 tensor.detach().copy_(weights.tensors[name])
-            load_extra_state(parts.model, weights)
-        return self._result(parts, summary)
+            load_extra_state(spec.model, weights)
+        return self._result(spec, summary)
 
-    def _result(self, parts: Components, summary: dict[str, Any]) -> Result:
-        model = parts.model.eval() if self.objects.model is None else parts.model
-        if (target := parts.data.target).mean:
+    def _result(self, spec: RunSpec, summary: dict[str, Any]) -> Result:
+        model = spec.model.eval() if self.objects.model is None else spec.model
+        if (target := spec.data.target) and target.mean:
             in_own_units(model, target.mean, target.std)
-        return Result(self.store.location, summary, parts.config, model)
+        return Result(self.store.location, summary, spec.config, model)

@@ -10,19 +10,18 @@ from torch import nn
 from trainer.backend.torch_flags import torch_flags
 from trainer.config import Config, updated
 from trainer.data.datasets import check_dataset, named_sets
-from trainer.data.streams import is_stream, listed
+from trainer.data.iterables import is_stream, listed
 from trainer.distributed.world import explaining_lost_peers, join
-from trainer.engine.build import build_run
 from trainer.engine.evaluate import validate
-from trainer.engine.modality import Modality
 from trainer.engine.objects import UserObjects
+from trainer.engine.resolve import resolve_run
 from trainer.errors import UserError
 from trainer.utils.seeding import globals_restored
 
 _BATCH_SIZE = 32
 
 
-def score(config: Config, objects: UserObjects, modality: Modality) -> dict[str, Any]:
+def score(config: Config, objects: UserObjects) -> dict[str, Any]:
     with explaining_lost_peers(), globals_restored(), torch_flags(config):
         world = join(config.backend)
         if objects.val_data is not None:
@@ -30,11 +29,11 @@ def score(config: Config, objects: UserObjects, modality: Modality) -> dict[str,
         objects = replace(objects.with_factory(config), optimizer=None, scheduler=None, callbacks=None)
         objects.check_trained(config)
         with _with_one_trainable(objects.model):
-            parts = build_run(_without_training(config, world.processes), objects, modality, world, trains=False)
-            if not parts.data.val_sets:
+            spec = resolve_run(_without_training(config, world.processes), objects, world, trains=False)
+            if not spec.data.val_sets:
                 raise UserError("There is nothing to evaluate. Pass val_data, or set data.source.")
-            with parts.backend(model_everywhere=True) as backend:
-                row = validate(backend, parts.data.val_sets, parts.task, "val")
+            with spec.backend(model_everywhere=True) as backend:
+                row = validate(backend, spec.data.val_sets, spec.task, "val")
         world.broadcast(None)  # a launcher ends the rest once one process exits
     return {key.replace("/", "_"): value for key, value in row.items()}
 

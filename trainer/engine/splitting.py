@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -20,7 +20,6 @@ from trainer.config.plan import Sharing
 from trainer.data import Batch, DataModule, to_device
 from trainer.models.calling import frozen_precision
 from trainer.models.copies import copy_with_model
-from trainer.models.probe import dry_run
 from trainer.models.shared_draws import SharedDraws
 from trainer.tasks.base import Task
 from trainer.utils.patching import replaced
@@ -42,13 +41,11 @@ class Splitting:
 
 @dataclass(frozen=True)
 class SplitProbe:
-    model: nn.Module
     data: DataModule
     task: Task
     device: torch.device  # the task's
     has_own_loss: bool
     has_collator: bool
-    mixes: bool
 
     def measure(self) -> Splitting:
         step = 1 if self.data.is_stream else max(1, len(self.data.train) // _SAMPLES)
@@ -60,23 +57,23 @@ class SplitProbe:
                 has_rows = all(tensor.shape[:1] == (_SAMPLES,) for tensor in tensors)
                 # Cutting the whole batch leaves out what a collator or mixup does across samples.
                 cut = [whole.rows(rows) for rows in _PARTS] if has_rows else apart
-                model, task = copy_with_model(self.model, self.task)
+                model, task = copy_with_model(self.task.model, self.task)
                 with _ReadOnly(list(model.parameters())):
-                    return replace(self, model=model, task=task)._of_copies(whole, apart, cut)
+                    return replace(self, task=task)._of_copies(whole, apart, cut)
         except Exception:  # the user's code, such as a detector that has no loss in eval mode
             return Splitting()
 
     def _of_copies(self, whole: Batch, apart: list[Batch], cut: list[Batch]) -> Splitting:
         if self.has_own_loss and self._compare(whole, cut, training=False) == (False, False):
             return Splitting(loss_adds_up=False)
-        before = [buffer.clone() for buffer in self.model.buffers()]
-        loads_whole = (self.has_collator or self.mixes) and cut is not apart
+        before = [buffer.clone() for buffer in self.task.model.buffers()]
+        loads_whole = (self.has_collator or self.data.mixes) and cut is not apart
         with _without_batch_statistics() as norms:
             adds_up, draws = self._compare(whole, cut if loads_whole else apart, training=True)
-            buffers = zip(self.model.buffers(), before, strict=True)
+            buffers = zip(self.task.model.buffers(), before, strict=True)
             if not adds_up or any(own.is_floating_point() and not own.equal(first) for own, first in buffers):
                 return Splitting()
-            is_free = not (draws or norms or self.mixes)
+            is_free = not (draws or norms or self.data.mixes)
             if is_free and loads_whole:
                 is_free = self._compare(whole, apart, training=True)[0]
         return Splitting(is_free=is_free, sharing=Sharing(draws, loads_whole))
@@ -87,17 +84,17 @@ class SplitProbe:
         def loss(batch: Batch, rows: range | None = None) -> float:
             seed_globals(derive(0, Stream.PROBE), self.device)
             with SharedDraws(rows, _SAMPLES) if rows and draws else nullcontext():
-                outputs = dry_run(self.model, batch.inputs, training=training)
-                return float(self.task.loss(to_device(outputs, self.device), batch))
+                outputs = to_device(self.task.trial(batch).run(training=training), self.device)
+                return float(sum(self.task.losses(outputs, batch).values()))
 
         seed_globals(derive(0, Stream.PROBE), self.device)
         before, expected = _random_states(self.device), loss(whole)
-        draws, count = _random_states(self.device) != before, self.task.count
-        counts = [count(one.on_host) if count else len(rows) for one, rows in zip(parts, _PARTS, strict=True)]
+        draws = _random_states(self.device) != before
+        counts = [self.task.counted(one).get("loss", len(rows)) for one, rows in zip(parts, _PARTS, strict=True)]
         if not sum(counts):
             return True, draws
         total = sum(loss(one, rows) * terms for one, rows, terms in zip(parts, _PARTS, counts, strict=True) if terms)
-        rounding = _MOST_ROUNDING if frozen_precision(self.model) == "fp32" else _MOST_ROUNDING_IN_HALF_PRECISION
+        rounding = _MOST_ROUNDING if frozen_precision(self.task.model) == "fp32" else _MOST_ROUNDING_IN_HALF_PRECISION
         if not math.isfinite(expected):
             raise ValueError("The loss is not finite, which training will report.")
         return math.isclose(expected, total / sum(counts), rel_tol=rounding, abs_tol=1e-8), draws

@@ -20,12 +20,11 @@ from trainer.data import Batch, DataModule, to_device
 from trainer.distributed.world import World
 from trainer.engine.objects import UserObjects
 from trainer.models.copies import copy_of
-from trainer.models.probe import PROBE_SAMPLES, dry_run
+from trainer.models.probe import PROBE_SAMPLES
 from trainer.models.state import parameters_by_name
 from trainer.optim import Optimization
 from trainer.optim.schedulers import OwnScheduler
 from trainer.tasks.base import Task
-from trainer.tasks.model_loss import ModelLoss
 from trainer.utils.seeding import Stream, derive, globals_restored, seed_globals
 
 _MOST_BATCHES, _MOST_VALUES, _COUNTED = 8, 1 << 22, 4
@@ -38,23 +37,19 @@ def traits_of(
     data: DataModule,
     task: Task,
     outputs: Any,
-    model: nn.Module,
     optimization: Optimization,
     lengths: set[int],
     world: World,
 ) -> dict[str, Any]:
-    """`outputs` are the model's for a few samples, and `lengths` this run's steps and the stored run's.
+    """`outputs` are the task's for a few samples, and `lengths` this run's steps and the stored run's.
 
     Every process must call this.
     """
-    loss = objects.loss or config.train.loss
-    kind = "the model's" if isinstance(task, ModelLoss) else "your own" if loss else "the default"
-    traits: dict[str, Any] = {"the loss": kind}
-    traits["count"] = "none"
-    if task.count and objects.count:
-        traits["count"] = float(task.count(data.batch_of(np.arange(_COUNTED)).on_host))
-    if kind == "your own":
-        traits |= _of_the_loss(task, data, outputs, objects.model, world.device)
+    model, traits = task.model, dict[str, Any]({"the loss": task.loss_origin, "count": "none"})
+    if objects.count:
+        traits["count"] = task.counted(data.batch_of(np.arange(_COUNTED)))["loss"]
+    if task.loss_origin == "your own":
+        traits |= _of_the_loss(task, data, outputs, objects.model is not None, world.device)
     if objects.model is not None or ":" in config.model.name:
         traits |= _of_the_model(model)
     if objects.optimizer:
@@ -96,12 +91,10 @@ def _storable(values: dict[str, Any], title: str) -> dict[str, Any]:
     return {title.format(key): plain(value) for key, value in values.items()}
 
 
-def _of_the_loss(
-    task: Task, data: DataModule, outputs: Any, own_model: nn.Module | None, device: torch.device
-) -> dict[str, Any]:
+def _of_the_loss(task: Task, data: DataModule, outputs: Any, knows_model: bool, device: torch.device) -> dict[str, Any]:
     """Measures the loss on real targets and made-up outputs of the shape of `outputs`.
 
-    `own_model` is the model, if the user's loss can know of it, as for a penalty on its weights.
+    `knows_model` says that the user's loss can know of the model, as for a penalty on its weights.
     """
     size = sum(leaf.numel() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
     count = 1 if data.is_stream else max(1, min(_MOST_BATCHES, _MOST_VALUES // max(size, 1)))
@@ -109,12 +102,12 @@ def _of_the_loss(
     batches = [data.batch_of(np.arange(PROBE_SAMPLES) + start) for start in starts]
     with globals_restored(), torch.no_grad(), ExitStack() as stack:
         seed_globals(derive(0, Stream.PROBE))
-        if own_model is not None:
-            stack.enter_context(_with_constant_weights(own_model))
+        if knows_model:
+            stack.enter_context(_with_constant_weights(task.model))
             with suppress(Exception):  # it is only for what the model keeps of its last pass
-                dry_run(own_model, batches[0].inputs)
+                task.trial(batches[0]).run()
         try:  # a copy, because a loss may count its calls
-            task = copy_of(task, {id(one): one for one in own_model.modules()} if own_model else {})
+            task = copy_of(task, {id(one): one for one in task.model.modules()})
         except Exception:  # the user's objects fail in ways of their own, as one that holds a lock does
             return {}
         # Small positive outputs suit a loss of probabilities, and large ones reach a loss's other branches.
@@ -135,7 +128,7 @@ def _summed_loss(
 
     for batch in batches:
         with suppress(Exception):  # the user's code may refuse such outputs, or a batch that is padded otherwise
-            value = float(task.loss(to_device(tree_map_only(Tensor, made_up, outputs), device), batch))
+            value = float(sum(task.losses(to_device(tree_map_only(Tensor, made_up, outputs), device), batch).values()))
             total = (total or 0.0) + abs(value) if math.isfinite(value) else total
     return total
 

@@ -17,7 +17,7 @@ from trainer.inference.runtimes import metadata_for
 from trainer.inference.settings import EvalSettings
 from trainer.inference.sources import open_split
 from trainer.models.calling import logits_of
-from trainer.models.probe import dry_run
+from trainer.models.probe import Trial
 from trainer.models.units import in_own_units
 from trainer.utils import log
 from trainer.utils.seeding import Stream, derive, permutation
@@ -35,7 +35,8 @@ def write_file(settings: EvalSettings, classifier: Classifier, kind: str, path: 
     classes, preprocessing = classifier.described()
     model, target = classifier.model, classifier.target
     assert isinstance(model, nn.Module)
-    metadata = metadata_for(classes, preprocessing.model_dump(), bool(int8), settings.trained.split, target)
+    split, modality = settings.trained.split, settings.trained.modality_name
+    metadata = metadata_for(classes, preprocessing.model_dump(), bool(int8), split, target, modality)
     if kind == "onnx":
         from trainer.export.onnx_file import write
     else:
@@ -58,7 +59,7 @@ class _Logits(nn.Module):
 
 
 def _scores_only(model: nn.Module, shape: tuple[int, ...]) -> nn.Module:
-    return model if isinstance(dry_run(model, torch.zeros(2, *shape)), Tensor) else _Logits(model).eval()
+    return model if isinstance(Trial(model, torch.zeros(2, *shape)).run(), Tensor) else _Logits(model).eval()
 
 
 def calibration(settings: EvalSettings, classifier: Classifier) -> Int8:

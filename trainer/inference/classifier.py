@@ -1,27 +1,50 @@
 """A trained model with its classes and its preprocessing: what `trainer.load` gives."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer.data.targets import Target
 from trainer.errors import UserError
-from trainer.inference.predicting import ImageLike, Prediction, resized, stream_predictions
+from trainer.inference.predicting import Prediction, stream_predictions
+from trainer.modality import Modality, Preprocessor
 from trainer.models.calling import autocast, logits_of
 from trainer.utils import some_of
-from trainer.vision.preprocessing import Preprocessing
+
+
+class _Predicting:
+    members: list["Classifier"]
+
+    def predict(self, images: Any, top_k: int = 1, batch_size: int = 64, embeddings: bool = False) -> list[Prediction]:
+        """Returns one prediction for each sample, in order. One that cannot be read gets an `error`.
+
+        Args:
+            images: A sample or several. An image is a path, a folder, a pattern, bytes, a PIL image or an array.
+            top_k: How many of the likeliest labels each gets.
+            batch_size: How many are computed at a time.
+            embeddings: Whether each also gets what the model's head is given.
+        """
+        return list(self.stream(images, top_k, batch_size, embeddings))
+
+    def stream(
+        self, images: Any, top_k: int = 1, batch_size: int = 64, embeddings: bool = False
+    ) -> Iterator[Prediction]:
+        """Yields what `predict` returns, with two batches in memory at most."""
+        return stream_predictions(self.members, images, top_k, batch_size, embeddings)
 
 
 @dataclass
-class Classifier:
+class Classifier(_Predicting):
     model: nn.Module | Callable[[Tensor], Tensor]
     """A module in eval mode, or an exported file's runtime."""
     classes: list[str] | None
     """In the order of the scores. None, like `preprocessing`, after training on your own datasets."""
-    preprocessing: Preprocessing | None
+    preprocessing: Preprocessor | None
     origin: str
+    modality: Modality
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: str = "fp32"
     target: Target = field(default_factory=Target)
@@ -29,12 +52,16 @@ class Classifier:
     tta: bool | str = False
     """As `eval.tta`, for `predict`."""
 
+    @property
+    def members(self) -> list["Classifier"]:  # type: ignore[override]
+        return [self]
+
     def __call__(self, inputs: Tensor) -> Tensor:
-        """The scores, before softmax or a sigmoid, of a batch that is already preprocessed. A regression's values."""
+        """Returns the logits of a batch that is already preprocessed, or a regression's values."""
         with torch.no_grad(), autocast(self.device, self.precision):
             return logits_of(self.model(inputs.to(self.device, memory_format=torch.contiguous_format))).float()
 
-    def described(self) -> tuple[list[str], Preprocessing]:
+    def described(self) -> tuple[list[str], Preprocessor]:
         if not (self.classes and self.preprocessing):
             raise UserError(
                 f"{self.origin} records no classes and preprocessing, as a run on data.source does. In Python, "
@@ -42,29 +69,14 @@ class Classifier:
             )
         return self.classes, self.preprocessing
 
-    def preprocess(self, image: ImageLike) -> Tensor:
-        """One image as the model takes it: channels x height x width, normalised."""
-        return self.normalised(resized(image, [self.described()[1]]))[0]
-
-    def normalised(self, images: list[Tensor]) -> Tensor:
-        """A batch of images that have the model's size."""
-        return self.described()[1].normaliser(self.device)(torch.stack(images).to(self.device)).permute(0, 3, 1, 2)
-
-    def predict(
-        self, images: ImageLike | Iterable[ImageLike], top_k: int = 1, batch_size: int = 64, embeddings: bool = False
-    ) -> list[Prediction]:
-        """One prediction for each image, in order. An unreadable image gets an `error`, and the rest go on."""
-        return list(self.stream(images, top_k, batch_size, embeddings))
-
-    def stream(
-        self, images: ImageLike | Iterable[ImageLike], top_k: int = 1, batch_size: int = 64, embeddings: bool = False
-    ) -> Iterator[Prediction]:
-        """Like `predict`, with two batches in memory at most."""
-        return stream_predictions([self], images, top_k, batch_size, embeddings)
+    def preprocess(self, image: Any) -> Tensor:
+        """Returns one sample as the model takes it. An image is then channels x height x width, and normalised."""
+        preprocessor = self.described()[1]
+        return preprocessor.batch(self.modality.prepared(image, [preprocessor]), self.device)[0]
 
 
 @dataclass
-class Ensemble:
+class Ensemble(_Predicting):
     """The mean of several classifiers' probabilities or values. Each keeps its own preprocessing."""
 
     members: list[Classifier]
@@ -79,13 +91,3 @@ class Ensemble:
                     f"{some_of(self.classes)}, and the other {other.target.kind} with {some_of(other.described()[0])}. "
                     "Name runs of one task."
                 )
-
-    def predict(
-        self, images: ImageLike | Iterable[ImageLike], top_k: int = 1, batch_size: int = 64, embeddings: bool = False
-    ) -> list[Prediction]:
-        return list(self.stream(images, top_k, batch_size, embeddings))
-
-    def stream(
-        self, images: ImageLike | Iterable[ImageLike], top_k: int = 1, batch_size: int = 64, embeddings: bool = False
-    ) -> Iterator[Prediction]:
-        return stream_predictions(self.members, images, top_k, batch_size, embeddings)

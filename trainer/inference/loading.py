@@ -1,7 +1,9 @@
 """From a run, a file or a pretrained model's name to a classifier."""
 
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,17 +12,18 @@ from trainer.checkpoint.format import RunRecord
 from trainer.checkpoint.run_folder import RunFolder
 from trainer.checkpoint.sources import RETRY_SECONDS, Choice, Weights, read_weights
 from trainer.checkpoint.weights import load_exactly
+from trainer.config import Config
 from trainer.config.schema import ModelConfig, QuantizeConfig
+from trainer.data.splits.holdout import SplitRecord
 from trainer.data.targets import Target
 from trainer.errors import UserError
 from trainer.inference.classifier import Classifier
-from trainer.inference.rebuild import is_published, published, rebuild
-from trainer.inference.runtimes import format_of, open_export
+from trainer.inference.rebuild import check_trusted, rebuild
+from trainer.inference.runtimes import Exported, format_of, open_export
+from trainer.modality import load_modality
 from trainer.models.units import in_own_units
 from trainer.quantize import RANGES, simulate_int8
 from trainer.storage import open_store
-from trainer.vision.holdout import SplitRecord
-from trainer.vision.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,24 @@ class Trained:
     weights: Weights | None = None
     export: tuple[Path, str] | None = None
     aliases: dict[str, int] = field(default_factory=dict)  # other names of its classes
+
+    trusted_modality: str = "auto"  # the one that the user has named
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A runtime cannot be sent to another process."""
+        return {name: value for name, value in vars(self).items() if name != "exported"}
+
+    @property
+    def modality_name(self) -> str:
+        name = self.weights.modality if self.weights else self.exported.modality
+        if name != self.trusted_modality:
+            check_trusted(self.origin, "data.modality", name)
+        return name
+
+    @cached_property
+    def exported(self) -> Exported:
+        assert self.export
+        return open_export(*self.export)
 
     @property
     def record(self) -> RunRecord | None:
@@ -45,21 +66,23 @@ class Trained:
     @property
     def split(self) -> SplitRecord | None:
         if self.export:
-            return open_export(*self.export).split
+            return self.exported.split
         return SplitRecord(**self.weights.split) if self.weights and self.weights.split else None
 
     def classifier(
         self, device: torch.device, model: nn.Module | ModelConfig | None = None, rounding: bool = True
     ) -> Classifier:
         """Without `rounding`, a quantized run computes in float. An exported file runs on the CPU."""
+        modality = load_modality(self.modality_name)
         if self.export:
-            exported = open_export(*self.export)
-            described = exported.classes, Preprocessing.of(exported.preprocessing, self.origin), self.origin
-            return Classifier(exported.run, *described, target=exported.target)
+            exported = self.exported
+            known = modality.preprocessor(exported.preprocessing, self.origin)
+            return Classifier(exported.run, exported.classes, known, self.origin, modality, target=exported.target)
         weights = self.weights
         assert weights
-        preprocessing = Preprocessing.of(weights.preprocessing, self.origin) if weights.preprocessing else None
-        module = model if isinstance(model, nn.Module) else rebuild(weights, preprocessing, model)
+        preprocessing = modality.preprocessor(weights.preprocessing, self.origin) if weights.preprocessing else None
+        shape = preprocessing.shape if preprocessing else None
+        module = model if isinstance(model, nn.Module) else rebuild(weights, modality, shape, model)
         if self.ranges and rounding and not hasattr(module, RANGES):
             if not preprocessing:
                 raise UserError(
@@ -69,11 +92,11 @@ class Trained:
         load_exactly(module, weights)
         target = Target(**weights.target or {})
         in_own_units(module.to(device).eval(), target.mean, target.std)
-        return Classifier(module, weights.classes, preprocessing, self.origin, device, target=target)
+        return Classifier(module, weights.classes, preprocessing, self.origin, modality, device, target=target)
 
 
 def with_folds(location: str) -> list[str]:
-    """The runs that it stands for: its folds, or else itself."""
+    """Returns the runs that a location stands for: its folds, or else itself."""
     is_folder = "://" in location or Path(location).expanduser().is_dir()
     if not (is_folder and (folds := (folder := RunFolder(open_store(location, RETRY_SECONDS))).fold_names())):
         return [location]
@@ -82,16 +105,18 @@ def with_folds(location: str) -> list[str]:
     return [folder.fold_location(name) for name in folds]
 
 
-def find_trained(location: str, choice: Choice = "last", model: ModelConfig | None = None) -> Trained:
-    """`model` has the arguments of a pretrained one."""
-    path = Path(location).expanduser()
+def find_trained(location: str, choice: Choice = "last", config: Config | None = None) -> Trained:
+    """`config` has the arguments of a pretrained model, and the modality that the user trusts."""
+    path, config = Path(location).expanduser(), config or Config()
+    trained = partial(Trained, location, trusted_modality=config.data.modality)
     if "://" not in location and not path.is_dir():
-        kind = format_of(path)
-        if choice != "last" and (kind or (not path.exists() and is_published(location))):
+        kind, modality = format_of(path), load_modality(config.data.modality)
+        is_published = not path.exists() and modality.is_published(location)
+        if choice != "last" and (kind or is_published):
             raise UserError(f"{location} holds one set of weights. For the {choice} ones, name a run's folder.")
         if kind:
-            return Trained(location, export=(path, kind))
-        if not path.exists() and is_published(location):
-            weights, aliases = published((model or ModelConfig()).model_copy(update={"name": location}))
-            return Trained(location, weights, aliases=aliases)
-    return Trained(location, read_weights(location, RETRY_SECONDS, None, choice))
+            return trained(export=(path, kind))
+        if is_published:
+            weights, aliases = modality.published(config.model.model_copy(update={"name": location}))
+            return trained(weights, aliases=aliases)
+    return trained(read_weights(location, RETRY_SECONDS, None, choice))

@@ -1,42 +1,34 @@
-"""From images to predictions, by one model or as the average of several."""
+"""From samples to predictions, by one model or as the average of several."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
+from trainer.data.unreadable import UnreadableError
 from trainer.errors import RunError, UserError
 from trainer.models.embeddings import capturing_embeddings
 from trainer.tasks.answer_table import THRESHOLD
-from trainer.tasks.tta import with_tta
 from trainer.utils import usable_cores
-from trainer.vision.decode import Decoding, UnreadableError, decode, pixels_of
-from trainer.vision.formats.listing import find_images
-from trainer.vision.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
     from trainer.inference.classifier import Classifier
-
-# A path, a folder or a pattern; a file's content; an opened image; or height x width x channels.
-ImageLike: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 
 @dataclass(frozen=True)
 class Prediction:
     path: str | None
-    """None for an image that was not given by its path."""
+    """None for a sample that was not given by its path."""
     top: list[tuple[str, float]]
     """Labels with their probabilities, the likeliest first. Empty if there is an error."""
     error: str | None = None
-    """Why the image cannot be read."""
+    """Why the sample cannot be read."""
     labels: list[str] | None = None
     """Of a multi-label task: all whose probability is above a half."""
     values: dict[str, float] | None = None
@@ -56,19 +48,18 @@ class Prediction:
 
 
 def stream_predictions(
-    members: Sequence["Classifier"], images: ImageLike | Iterable[ImageLike], top_k: int, batch_size: int, embeds: bool
+    members: Sequence["Classifier"], samples: Any, top_k: int, batch_size: int, embeds: bool
 ) -> Iterator[Prediction]:
     preprocessings = [member.described()[1] for member in members]
     if top_k < 1 or batch_size < 1:
         raise UserError("top_k and batch_size must be 1 or more.")
     if embeds and (len(members) > 1 or not isinstance(members[0].model, nn.Module)):
         raise UserError("Embeddings come from the layers of one model. Name one run or fold, and no export.")
-    given = [images] if isinstance(images, str | os.PathLike | bytes | Image.Image | np.ndarray) else images
-    each = (one for item in given for one in (find_images(item) if isinstance(item, str | os.PathLike) else [item]))
+    each, prepare = members[0].modality.find_inputs(samples), members[0].modality.prepared
     with ThreadPoolExecutor(usable_cores()) as pool:
 
         def start() -> list[tuple[Any, Future[list[Tensor]]]]:
-            return [(image, pool.submit(resized, image, preprocessings)) for image in islice(each, batch_size)]
+            return [(path, pool.submit(prepare, one, preprocessings)) for path, one in islice(each, batch_size)]
 
         batch = start()
         while batch:
@@ -92,8 +83,7 @@ def _predict_batch(
     rows = zip(
         scores.numpy(), best.indices.tolist(), best.values.tolist(), embeddings or [None] * len(scores), strict=True
     )
-    for image, task in batch:
-        path = image if isinstance(image, str) else None
+    for path, task in batch:
         if failure := task.exception():
             yield Prediction(path, [], failure.args[1])
             continue
@@ -108,37 +98,12 @@ def _predict_batch(
         )
 
 
-def _scores(member: "Classifier", images: list[Tensor], classes: list[str]) -> Tensor:
-    """Probabilities or values, on the host and in the order of `classes`."""
-    outputs = with_tta(member, member.tta)(member.normalised(images))
+def _scores(member: "Classifier", prepared: list[Tensor], classes: list[str]) -> Tensor:
+    """Returns probabilities or values, on the host and in the order of `classes`."""
+    outputs = member.modality.with_tta(member, member.tta)(member.described()[1].batch(prepared, member.device))
     if outputs.isnan().any():
         raise RunError(f"{member.origin} gives scores that are NaN, and so no label. Use an earlier checkpoint.")
     if (kind := member.target.kind) != "regression":
         outputs = outputs.softmax(1) if kind == "multiclass" else outputs.sigmoid()
     numbers = {name: number for number, name in enumerate(member.described()[0])}
     return outputs.cpu()[:, [numbers[name] for name in classes]]
-
-
-def resized(image: ImageLike, preprocessings: Sequence[Preprocessing]) -> list[Tensor]:
-    """For each of them. What they have in common is done once."""
-    decoded: dict[Decoding, tuple[np.ndarray, str]] = {}
-    done: dict[Any, Tensor] = {}
-    for one in preprocessings:
-        if one.decoding not in decoded:
-            decoded[one.decoding] = _pixels(image, one.decoding)
-        if (key := (one.decoding, one.geometry, one.dtype)) not in done:
-            done[key] = one.resized(*decoded[one.decoding])
-    return [done[one.decoding, one.geometry, one.dtype] for one in preprocessings]
-
-
-def _pixels(image: ImageLike, decoding: Decoding) -> tuple[np.ndarray, str]:
-    if isinstance(image, np.ndarray) and image.ndim in (2, 3):
-        return np.array(np.atleast_3d(image)), "The array"
-    if isinstance(image, Image.Image):
-        return pixels_of(image.copy(), decoding), "The image"
-    if isinstance(image, str | os.PathLike | bytes):
-        return decode(os.fspath(image), None, decoding), "An image file"
-    raise UserError(
-        f"Cannot take a {type(image).__name__} for an image. Give a path, bytes, a PIL image, or an array of "
-        "height x width x channels. For a preprocessed batch, call the classifier itself."
-    )

@@ -13,10 +13,11 @@ from zipfile import BadZipFile, ZipFile, is_zipfile
 import torch
 from torch import Tensor
 
+from trainer.checkpoint.migrate import migrate_preprocessing
+from trainer.data.splits.holdout import SplitRecord
 from trainer.data.targets import Target
 from trainer.errors import UserError
 from trainer.utils import first_line
-from trainer.vision.holdout import SplitRecord
 
 SUFFIXES = {".onnx": "onnx", ".pt2": "pt2"}
 EXPORT_VERSION = 2
@@ -30,6 +31,7 @@ class Exported:
     preprocessing: Any
     split: SplitRecord | None
     target: Target
+    modality: str
 
 
 def format_of(path: Path) -> str | None:
@@ -44,10 +46,15 @@ def format_of(path: Path) -> str | None:
 
 
 def metadata_for(
-    classes: list[str], preprocessing: Mapping[str, Any], int8: bool, split: SplitRecord | None, target: Target
+    classes: list[str],
+    preprocessing: Mapping[str, Any],
+    int8: bool,
+    split: SplitRecord | None,
+    target: Target,
+    modality: str,
 ) -> dict[str, str]:
     described: dict[str, Any] = {"classes": classes, "preprocessing": preprocessing, "int8": int8}
-    described["target"] = target.model_dump()
+    described |= {"target": target.model_dump(), "modality": modality}
     described |= {"format_version": EXPORT_VERSION, "holdout": split.model_dump() if split else None}
     return {"producer": "portable-trainer"} | {key: json.dumps(value) for key, value in described.items()}
 
@@ -63,7 +70,8 @@ def open_export(path: Path, kind: str) -> Exported:
             raise UserError(f"{path} has the newer format version {version}. Upgrade portable-trainer.")
         classes, preprocessing, held = (json.loads(metadata[key]) for key in ("classes", "preprocessing", "holdout"))
         split, target = SplitRecord(**held) if held else None, Target(**json.loads(metadata.get("target", "{}")))
-        return Exported(run, [str(name) for name in classes], preprocessing, split, target)
+        modality = json.loads(metadata.get("modality", '"images"'))
+        return Exported(run, list(map(str, classes)), migrate_preprocessing(preprocessing), split, target, modality)
     except (UserError, MemoryError):
         raise
     except Exception as error:  # each runtime has errors of its own

@@ -6,50 +6,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from trainer.backend.hardware import runs_bf16
 from trainer.checkpoint.sources import Choice
 from trainer.config import Config, flattened, load_config, updated
 from trainer.config.layers import gather
 from trainer.config.schema import ModelConfig
+from trainer.data.files import FileRecords
 from trainer.data.loader import default_workers
+from trainer.data.locations import open_location
+from trainer.data.reading import Reading
+from trainer.data.records import Records
+from trainer.data.unreadable import most_left_out
 from trainer.distributed.world import World
 from trainer.engine.evaluate import evaluate
 from trainer.errors import UserError
 from trainer.inference.classifier import Classifier
 from trainer.inference.loading import Trained, find_trained
+from trainer.modality import Modality, load_modality
 from trainer.redaction import redacted
-from trainer.tasks.choice import named_metrics, task_of_rows
 from trainer.tasks.classification import check_logits
 from trainer.tasks.predictions import Predictions
-from trainer.tasks.supervised import classification
-from trainer.tasks.tta import with_tta
 from trainer.utils import ProgressLog, log, some_of
 from trainer.utils.seeding import globals_restored
-from trainer.vision.formats import open_location
-from trainer.vision.screening import most_left_out
-from trainer.vision.source import Source
 
 _BATCH_SIZE = 64
-# Where the run's data is, and how it is read.
-_OF_THE_SOURCE: tuple[str, ...] = (
-    "source",
-    "val",
-    "test",
-    "holdout",
-    "images",
-    "labels",
-    "subset",
-    "encoding",
-    "axes",
-    "fill",
+# These data keys say where the run's data is, and how it is read.
+_OF_THE_SOURCE = (
+    *("source", "val", "test", "holdout", "images", "labels", "subset", "encoding", "axes", "fill", "image_dir"),
+    *("group", "folds", "fold", "stream", "exclude", "spellings", "numbered_classes", "min_val_classes"),
+    *("split_by", "archives", "decoder", "folders_first"),
 )
-_OF_THE_SOURCE += ("image_dir", "group", "folds", "fold", "compat", "stream", "rules", "exclude", "spellings")
-_OF_THE_SOURCE += ("numbered_classes", "min_val_classes")
 _OF_ANY_SOURCE = ("dtype", "screen", "max_unreadable", "cache_dir", "cache_mb", "mirror")
-_PREPROCESSING = ("image_size", "channels", "mean", "std", "interpolation", "channel_order", "scale", "alpha", "dtype")
-_OF_USE = ("data.", "model.", "eval.", "task.kind", "backend.", "quantize.", "run.retry_seconds", "augment.eval_crop")
+_OF_USE: tuple[str, ...] = ("data.", "model.", "eval.", "task.kind", "backend.", "quantize.", "augment.eval_crop")
+_OF_USE += ("run.retry_seconds", "run.checks")
 
 
 @dataclass(frozen=True)
@@ -77,39 +67,34 @@ class EvalSettings:
         rounding = mode != "float" or "quantize.mode" not in self.given
         return replace(trained.classifier(device, self.model, rounding), precision=precision, tta=self.config.eval.tta)
 
-    def score(self, classifier: Classifier, source: Source, world: World) -> tuple[dict[str, float], Predictions]:
-        """By the loop that validates a run. Every process must call this."""
+    def score(self, classifier: Classifier, source: Records, world: World) -> tuple[dict[str, float], Predictions]:
+        """Scores by the loop that validates a run. Every process must call this."""
         config, world = self.config, replace(world, device=classifier.device)
         workers = default_workers(world.cores, world.device) if config.data.workers == "auto" else config.data.workers
         loader = classifier.described()[1].loader(source, workers, world.device)
-        predictions, progress = Predictions(source, target := classifier.target), ProgressLog("scoring", len(source))
+        target, modality, progress = classifier.target, classifier.modality, ProgressLog("scoring", len(source))
+        task = modality.scoring_task(config, target)
+        task.place(world.device, classifier.precision)
+        predictions = task.predictions(source)
+        assert predictions
 
         def forward(inputs: Tensor) -> Tensor:
-            check_logits(
-                logits := with_tta(classifier, config.eval.tta)(inputs),
-                len(source.classes),
-                target.kind == "multiclass",
-            )
+            logits = modality.with_tta(classifier, config.eval.tta)(inputs)
+            check_logits(logits, len(source.classes), may_have_more=target.kind == "multiclass")
             progress.advance(len(inputs) * world.processes)
             return logits
 
-        if target.kind == "multiclass":
-            task = classification(functional.cross_entropy, functional.cross_entropy, {})
-        else:
-            task = task_of_rows(target, scaled=False)
-        task.whole_set = named_metrics(config, target.kind)
-        task.to(world.device)
         size = _BATCH_SIZE if config.eval.batch_size == "auto" else config.eval.batch_size
         with globals_restored():
             metrics = evaluate(forward, loader, task, world, size, config.seed, predictions)
         unreadable = {name: reason for own in world.all_gather(loader.unreadable) for name, reason in own.items()}
         if len(unreadable) > most_left_out(len(source), config.data) or not metrics["samples"]:
             raise UserError(
-                f"{len(unreadable):,} images cannot be read: {some_of(unreadable)}. "
+                f"{len(unreadable):,} {modality.noun} cannot be read: {some_of(unreadable)}. "
                 "Replace them, or raise data.max_unreadable."
             )
         if unreadable:
-            log.warning(f"{len(unreadable):,} images cannot be read, and are left out: {some_of(unreadable)}.")
+            log.warning(f"{len(unreadable):,} {modality.noun} cannot be read, and are left out: {some_of(unreadable)}.")
         predictions.gather(world)
         return metrics, predictions
 
@@ -126,31 +111,33 @@ def eval_settings(location: str | None, layers: Sequence[str], choice: Choice) -
         raise UserError(f"{idle[0]} applies to training alone. Remove it.")
     if not (location := location or own.model.weights or (own.model.name if own.model.pretrained else None)):
         raise UserError("There is no model. Name a run or an exported file, or set model.pretrained=true.")
-    trained = find_trained(location, choice, own.model)
-    values = flattened(own)
-    changes = {
-        key: values[f"data.{key}"]
-        for key in _PREPROCESSING
-        if values[f"data.{key}"] != "auto" and f"data.{key}" in given
-    }
-    changes |= {"eval_crop": own.augment.eval_crop} if own.augment.eval_crop else {}
-    if changes or not (trained.export or (trained.weights and trained.weights.preprocessing)):
-        trained = _with_preprocessing(trained, changes)
+    trained = find_trained(location, choice, own)
+    modality = load_modality(trained.modality_name)
+    if trained.weights:
+        preprocessing = modality.overridden(trained.weights.preprocessing, own, given, trained.origin)
+        trained = replace(trained, weights=replace(trained.weights, preprocessing=preprocessing))
+    elif modality.overridden(recorded := trained.exported.preprocessing, own, given, trained.origin) is not recorded:
+        raise UserError("An exported file has its preprocessing fixed. Remove the keys that would change it.")
     inherited = {key: value for key, value in _inherited(trained, own).items() if key not in given}
-    config = updated(own, inherited)
+    config = updated(own, inherited | {"data.modality": trained.modality_name})
     lacks_classes = trained.weights and trained.weights.preprocessing and not trained.weights.classes
     if trained.weights and lacks_classes and (config.data.source or isinstance(config.data.numbered_classes, tuple)):
-        trained = replace(trained, weights=replace(trained.weights, classes=_classes_for(location, config)))
+        trained = replace(trained, weights=replace(trained.weights, classes=_classes_for(location, config, modality)))
     return EvalSettings(trained, config, frozenset(given))
 
 
-def _classes_for(location: str, config: Config) -> list[str]:
+def _classes_for(location: str, config: Config, modality: Modality) -> list[str]:
     """Returns the classes of weights that name none."""
     if isinstance(named := config.data.numbered_classes, tuple):
         return list(named)
-    found = open_location(str(config.data.source), "data.source", config)
+    found = open_location(
+        str(config.data.source), "data.source", Reading.of(config, modality.formats(config, "checking"))
+    )
     source = (found.get("train") or next(iter(found.values())))()
-    classes, are_folders = source.classes, source.decoding and not (source.label_column or source.classes_declared)
+    classes, are_folders = (
+        source.classes,
+        isinstance(source, FileRecords) and not (source.label_column or source.classes_declared),
+    )
     if are_folders and not named and classes != sorted(classes):
         raise UserError(
             f"{location} names no classes. The folders are in the order {some_of(classes, 12)} by value, and "
@@ -167,28 +154,9 @@ def _inherited(trained: Trained, own: Config) -> dict[str, Any]:
     recorded = flattened(updated(Config(), trained.record.config))
     same_source = redacted(own.data.source) in (None, redacted(recorded["data.source"]))
     keys = [f"data.{key}" for key in _OF_ANY_SOURCE + (_OF_THE_SOURCE if same_source else ())]
-    size, recorded["data.compat"] = recorded["eval.batch_size"], trained.record.is_compat
-    recorded["data.rules"] = trained.record.rules
-    recorded["data.stream"] = trained.record.config.get("data.stream", False)
+    size, keys = recorded["eval.batch_size"], keys + ["run.checks"] * same_source
     if own.data.val:  # it takes the place of the fold
         keys = [key for key in keys if key not in ("data.folds", "data.fold")]
     return {key: recorded[key] for key in (*keys, "eval.metrics", "eval.tta")} | {
         "eval.batch_size": recorded["train.micro_batch_size"] if size == "auto" else size
     }
-
-
-def _with_preprocessing(trained: Trained, changes: dict[str, Any]) -> Trained:
-    """To try another size, or to describe a plain state dict."""
-    if not trained.weights:
-        raise UserError(f"An exported file has its preprocessing fixed. Remove the {next(iter(changes))} key.")
-    if not changes:
-        return trained
-    values: dict[str, Any] = (trained.weights.preprocessing or {"channels": 3, "pillow_only": False}) | changes
-    if lacking := [key for key in ("image_size", "mean", "std") if key not in values]:
-        raise UserError(f"{trained.origin} records no preprocessing. Set data.{lacking[0]} as it was in training.")
-    for key, count in (("image_size", 2), ("mean", values["channels"]), ("std", values["channels"])):
-        listed = list(values[key]) if isinstance(values[key], list | tuple) else [values[key]]
-        if len(listed) not in (1, count):
-            raise UserError(f"data.{key} has {len(listed)} values. Give one, or {count}.")
-        values[key] = listed * (count // len(listed))
-    return replace(trained, weights=replace(trained.weights, preprocessing=values))

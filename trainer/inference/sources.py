@@ -1,21 +1,20 @@
-"""The labelled images that a trained model is scored or calibrated on."""
+"""The labelled samples that a trained model is scored or calibrated on."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from trainer.config import updated
-from trainer.config.schema import DataConfig
-from trainer.data.module import Inherited
+from trainer.config.data import DataConfig
+from trainer.data.labels.kinds import unknown_classes
+from trainer.data.locations import open_location
+from trainer.data.reading import Reading
+from trainer.data.records import Records, Split
+from trainer.data.splits.holdout import UNKNOWN_HOLDOUT, SplitRecord
+from trainer.data.splits.opening import HOLDOUT, open_splits, screening_of
+from trainer.distributed.launch.placement import placement
 from trainer.errors import UserError
 from trainer.inference.classifier import Classifier
 from trainer.inference.settings import EvalSettings
 from trainer.utils import log, some_of
-from trainer.vision.encoded import EncodedSource
-from trainer.vision.formats import open_location
-from trainer.vision.holdout import UNKNOWN_HOLDOUT, SplitRecord
-from trainer.vision.kinds import unknown_classes
-from trainer.vision.screening import screened, screening_mode
-from trainer.vision.source import Source, Split
-from trainer.vision.splits import HOLDOUT, open_splits
 
 _IN_PLACE_OF: dict[Split, tuple[Split, ...]] = {
     "train": ("train",),
@@ -24,51 +23,46 @@ _IN_PLACE_OF: dict[Split, tuple[Split, ...]] = {
 }
 
 
-def open_split(settings: EvalSettings, split: Split, classifier: Classifier) -> Source:
-    """Its labels are numbered as the model's classes are."""
+def open_split(settings: EvalSettings, split: Split, classifier: Classifier) -> Records:
+    """Returns the split, with its labels numbered as the model's classes are."""
     classes, preprocessing = classifier.described()
-    reading = {
-        "task.kind": classifier.target.kind,
-        "data.alpha": preprocessing.alpha,
-        "data.dtype": "float32" if preprocessing.dtype == "float32" else settings.config.data.dtype,
-    }
-    config, record = updated(settings.config, reading), settings.trained.record
+    config, record = settings.config, settings.trained.record
     data, known, aliases = config.data, settings.trained.split, settings.trained.aliases
-    decoding = preprocessing.decoding._replace(takes_heic=not data.compat)
+    formats = classifier.modality.formats(config, "scoring", preprocessing.model_dump())
+    own: dict[str, Any] = {"kind": classifier.target.kind, "local_processes": placement().local_processes}
     named = getattr(data, split, None) if f"data.{split}" in settings.given else None
     named = None if named in (HOLDOUT, "auto") else named
     if not (named or data.source):
         raise UserError(f"{settings.trained.origin} does not say where its data is. Set data.source.")
     if not named and (settings.on_its_own_data or data.val == HOLDOUT):
-        splits = open_splits(config, inherited=Inherited(known.model_dump() if known else None), decoding=decoding)
+        splits = open_splits(config, formats, known, **own)
         if (source := splits.sources.get(split)) is None:
-            raise UserError(f"The run has no {split} split. Set data.{split} to some labelled images.")
+            raise UserError(f"The run has no {split} split. Set data.{split} to some labelled samples.")
         if record and split in record.data and record.data[split].fingerprint != source.fingerprint:
             if splits.is_held_out and known and not known.held_out:
                 raise UserError(
                     "The data has changed since the run, which recorded too little to find its hold-out again. "
-                    "Undo the change, or set data.val to images that it has not seen."
+                    "Undo the change, or set data.val to samples that it has not seen."
                 )
             log.warning(f"The {split} data has changed since the run, so the metrics may differ from its own.")
     else:
         location = str(named or data.source)
-        found = open_location(location, f"data.{split if named else 'source'}", config, [*classes, *aliases])
+        reading = Reading.of(config, formats, known=(*classes, *aliases), **own)
+        found = open_location(location, f"data.{split if named else 'source'}", reading)
         if (present := next((name for name in _IN_PLACE_OF[split] if name in found), None)) is None:
-            raise UserError(f"{location} has no {split} split. Set data.source to a set with training images.")
+            raise UserError(f"{location} has no {split} split. Set data.source to a set with training samples.")
         source = found[present]()
-        source.decode_with(decoding)
-        if isinstance(source, EncodedSource):
-            source = screened(source, data, screening_mode(source, data))[0]
+        source = formats.prepare("test", source, screening_of(source, data), reading)[0]
         if present == "train" and not named:
             source = _as_the_run_split_it(source, split, known, data)
         if known and split != "train":
-            known.warn_of_training_images(source)
+            known.warn_of_training_samples(source)
     _renumber(source, classes, aliases)
     return source
 
 
-def _as_the_run_split_it(source: Source, split: Split, known: SplitRecord | None, config: DataConfig) -> Source:
-    """The run's own images may have moved. Those that it trained on must not then count as validation."""
+def _as_the_run_split_it(source: Records, split: Split, known: SplitRecord | None, config: DataConfig) -> Records:
+    """The run's own samples may have moved. Those that it trained on must not then count as validation."""
     if known and known.share and (held := known.held_in(listed := source.listed(config))) is not None:
         return source.divided(listed.in_source(held))[split != "train"]
     if split != "train":
@@ -78,7 +72,7 @@ def _as_the_run_split_it(source: Source, split: Split, known: SplitRecord | None
     return source
 
 
-def _renumber(source: Source, classes: list[str], aliases: Mapping[str, int]) -> None:
+def _renumber(source: Records, classes: list[str], aliases: Mapping[str, int]) -> None:
     numbers = {**aliases, **{name: number for number, name in enumerate(classes)}}
     if unknown := unknown_classes(source, classes, numbers, "The data"):
         raise UserError(

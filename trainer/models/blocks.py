@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from trainer.errors import UserError
-from trainer.models.probe import dry_run, versions_of
+from trainer.models.probe import Trial, versions_of
 
 _SMALL = 1 / 16  # of the activations. A larger module is cut further, if its parts cover most of it
 _MOST = 0.75
@@ -23,11 +23,11 @@ class Block:
     starts: tuple[int, ...] = ()  # where a Sequential is cut into segments
 
 
-def find_blocks(model: nn.Module, inputs: Any) -> tuple[Block, ...]:
-    watch = _Watch()
+def find_blocks(trial: Trial) -> tuple[Block, ...]:
+    model, watch = trial.model, _Watch()
     hooks = [module.register_forward_pre_hook(watch.enter, with_kwargs=True) for module in model.modules()]
     hooks += [module.register_forward_hook(watch.leave, with_kwargs=True) for module in model.modules()]
-    dry_run(model, inputs, *hooks)
+    trial.run(*hooks)
     if not (blocks := watch.within(model, "", watch.made[model] or 1)[0]):
         raise UserError(
             "backend.activation_checkpointing finds no block in this model that can run again. Group its layers "

@@ -1,14 +1,17 @@
 """How a batch is passed to a model, in which mode, and in which precision."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from trainer.models.hugging_face import left_in_eval_mode
 from trainer.utils import some_of
+
+# Calls the model on some inputs, as whoever holds it must: in a precision, a memory format and a wrapper.
+Forward: TypeAlias = Callable[[Any], Any]
 
 
 def call_model(model: nn.Module, inputs: Any, channels_last: bool) -> Any:

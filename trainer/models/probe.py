@@ -3,6 +3,7 @@
 import inspect
 import math
 import traceback
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainer.errors import UserError, is_out_of_memory
-from trainer.models.calling import TrainingModes, autocast, call_model, described, frozen_precision
+from trainer.models.calling import Forward, TrainingModes, autocast, call_model, described, frozen_precision
 from trainer.models.head import LAYERS
 from trainer.models.hugging_face import unwrapped
 
@@ -33,34 +34,51 @@ class ModelProbe:
     flat_norms: list[nn.Module]  # BatchNorm layers that see one value a channel and sample, and cannot train on one
 
 
-def dry_run(
-    model: nn.Module,
-    inputs: Any,
-    *watchers: AbstractContextManager[Any],
-    channels_last: bool = False,
-    grad: bool = False,
-    training: bool = False,
-) -> Any:
-    """One forward pass within some hooks or modes. Without `training`, it changes no buffer."""
-    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-    inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
-    with ExitStack() as stack, torch.set_grad_enabled(grad):
-        stack.callback((modes := TrainingModes(model)).restore)
-        modes.train() if training else model.eval()
-        if (precision := frozen_precision(model)) != "fp32":
-            stack.enter_context(autocast(device, precision))
-        for watcher in watchers:
-            stack.enter_context(watcher)
-        return call_model(model, inputs, channels_last)
+@dataclass(frozen=True)
+class Trial:
+    """A model's work on one small batch, which the probes run before training."""
+
+    model: nn.Module
+    inputs: Any
+    passes: Callable[[Forward], Any] | None = None  # a task's use of the model. By default it gets the inputs once
+
+    def run(
+        self,
+        *watchers: AbstractContextManager[Any],
+        channels_last: bool = False,
+        grad: bool = False,
+        training: bool = False,
+    ) -> Any:
+        """Returns the outputs, which are computed within some hooks or modes. Only `training` may change a buffer."""
+        model = self.model
+        device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+        def forward(inputs: Any) -> Any:
+            return call_model(model, tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs), channels_last)
+
+        with ExitStack() as stack, torch.set_grad_enabled(grad):
+            stack.callback((modes := TrainingModes(model)).restore)
+            modes.train() if training else model.eval()
+            if (precision := frozen_precision(model)) != "fp32":
+                stack.enter_context(autocast(device, precision))
+            for watcher in watchers:
+                stack.enter_context(watcher)
+            return self.passes(forward) if self.passes else forward(self.inputs)
+
+
+def shape_of(inputs: Any) -> tuple[int, ...] | None:
+    """Returns the shape of one sample, if a batch's inputs are one tensor."""
+    return tuple(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
 
 
 def versions_of(tensors: Any) -> list[int]:
-    """They count the changes in place."""
+    """Returns the tensors' versions, which count their changes in place."""
     return [leaf._version for leaf in tree_leaves(tensors) if isinstance(leaf, Tensor)]
 
 
-def probe_model(model: nn.Module, inputs: Any, channels_last: bool | str, keys: str | None = None) -> ModelProbe:
-    """`inputs` holds PROBE_SAMPLES samples. `keys` are the settings to name if it fails."""
+def probe_model(trial: Trial, channels_last: bool | str, keys: str | None = None) -> ModelProbe:
+    """The trial has PROBE_SAMPLES samples. `keys` are the settings to name if it fails."""
+    model, inputs = trial.model, trial.inputs
     convolves = (
         isinstance(inputs, Tensor) and inputs.ndim == 4 and any(isinstance(m, nn.Conv2d) for m in model.modules())
     )
@@ -74,7 +92,7 @@ def probe_model(model: nn.Module, inputs: Any, channels_last: bool | str, keys: 
     formats = [channels_last is True] if channels_last != "auto" else [True, False] if convolves else [False]
     for attempt in formats:
         try:
-            return _measure(model, inputs, attempt)
+            return _measure(trial, attempt)
         except (RuntimeError, AssertionError, TypeError, ValueError, IndexError, AttributeError) as error:
             # `view` fails on channels_last, so the plain format is next.
             if is_out_of_memory(error):
@@ -103,7 +121,8 @@ def _unsafe_in_channels_last(model: nn.Module, inputs: Any) -> str | None:
     return None
 
 
-def _measure(model: nn.Module, inputs: Any, channels_last: bool) -> ModelProbe:
+def _measure(trial: Trial, channels_last: bool) -> ModelProbe:
+    model, inputs = trial.model, trial.inputs
     calls: list[tuple[Any, int]] = []  # a layer, and the size of its output
     layers = [module for module in model.modules() if isinstance(module, LAYERS)]
     hooks = [layer.register_forward_hook(lambda m, _, output: calls.append((m, output.numel()))) for layer in layers]
@@ -114,7 +133,7 @@ def _measure(model: nn.Module, inputs: Any, channels_last: bool) -> ModelProbe:
             flat.append(norm)
 
     hooks += [m.register_forward_pre_hook(note_if_flat) for m in model.modules() if isinstance(m, _BatchNorm)]
-    outputs = dry_run(model, inputs, *hooks, channels_last=channels_last)
+    outputs = trial.run(*hooks, channels_last=channels_last)
     multiply_adds = sum(size * math.prod(layer.weight.shape[1:]) for layer, size in calls) // PROBE_SAMPLES
     activations = sum(size for _, size in calls) // PROBE_SAMPLES
     shape = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from trainer.config.schema import DataConfig
+from trainer.config.data import DataConfig
 from trainer.errors import UserError
 from trainer.utils import ProgressLog, first_line
 

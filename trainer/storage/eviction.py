@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.config.schema import DataConfig
+from trainer.config.data import DataConfig
 from trainer.storage.cache import EVICTED, IN_USE, KINDS, LOCK, SHARDS, SIZE, cache_folder, is_entry, unlock, written_in
 from trainer.utils import log
 

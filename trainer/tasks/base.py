@@ -1,12 +1,18 @@
-"""What the two loops may ask of a task."""
+"""What the loops and the probes may ask of a task."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.data import Batch
+from trainer.data.module import LabelledSamples
+from trainer.models.calling import Forward
+from trainer.models.probe import Trial
+from trainer.tasks.predictions import Predictions
 
 # Takes a batch's outputs and targets. Gives the batch's mean, or one value a sample.
 MetricFunction: TypeAlias = Callable[[Any, Any], Any]
@@ -22,12 +28,12 @@ class Metric(Protocol):
     higher_is_better: bool | None
 
     def started(self, device: torch.device) -> "Metric":
-        """An empty copy."""
+        """Returns an empty copy."""
 
     def update(self, outputs: Any, targets: Any) -> None: ...
 
     def state(self) -> Any:
-        """What it has seen, on the host."""
+        """Returns what it has seen, on the host."""
 
     def merge(self, states: list[Any]) -> None:
         """Takes those of all processes that have seen anything, in place of its own."""
@@ -35,27 +41,71 @@ class Metric(Protocol):
     def compute(self) -> float | list[float] | dict[str, float]: ...
 
 
-class Task(Protocol):
-    train_metrics: Mapping[str, MetricFunction]
-    val_metrics: Mapping[str, MetricFunction]  # the loss among them, if an evaluation has one
-    whole_set: Mapping[str, Metric]
-    count: Count | None  # None if the loss is a mean over samples
-    counted: Collection[str]  # the metrics that are means over the same terms as the loss
-    has_perplexity: bool
-    # A term that is added to the loss, and is a mean over samples whatever the loss is a mean of.
-    added_loss: Callable[[Any, Batch], Tensor] | None = None
+class Task(ABC):
+    """Owns the modules of a run and their step. To the loops, a batch and its outputs are opaque.
 
-    def loss(self, outputs: Any, batch: Batch) -> Tensor:
-        """The mean over one micro-batch. With its count, that gives the sum."""
+    Every loss and metric is a mean. It is over the batch's rows, unless `counts` has its name. The loop weighs the
+    means by their counts, so that a step is the same however its batch is cut, and whatever number of rows it has.
+    """
 
-    def metric_inputs(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
-        """The predictions and targets as torchmetrics takes them."""
+    model: nn.Module  # the module that trains, which the backend holds
+    train_metrics: Collection[str] = ()
+    val_metrics: Collection[str] = ()  # the loss is among them, if an evaluation has one
+    whole_set: Mapping[str, Metric] = {}
+    counts: Mapping[str, Count] = {}
+    loss_origin = "the default"  # a resume compares it
+    has_certain_counts = False  # `trainer verify` need not try them
 
-    def scores(self, outputs: Any) -> Tensor:
-        """Each sample's logits, or its values in their own units. It is asked only where samples have labels."""
+    def forward(self, model: Forward, batch: Batch) -> Any:
+        """Returns a micro-batch's outputs. `model` calls the module as the backend or a probe holds it."""
+        return model(batch.inputs)
 
-    def to(self, device: torch.device) -> None:
-        """A loss may hold tensors of its own, such as class weights."""
+    def predict(self, model: Forward, batch: Batch) -> Any:
+        """Takes the place of `forward` in an evaluation."""
+        return self.forward(model, batch)
+
+    @abstractmethod
+    def losses(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+        """Returns the means whose sum is the loss, by name."""
+
+    def measure(self, outputs: Any, batch: Batch, training: bool) -> dict[str, Any]:
+        """Returns each training or validation metric, as a mean or with a value for each term."""
+        return {}
+
+    def metric_inputs(self, outputs: Any, batch: Batch) -> tuple[Any, Any]:
+        """Returns the predictions and the targets, as the metrics of the whole set take them."""
+        return outputs, batch.targets
+
+    def derived(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Returns the figures that follow from an evaluation's means, such as the perplexity."""
+        return {}
+
+    def predictions(self, samples: LabelledSamples, keeps_scores: bool = False) -> Predictions | None:
+        """Returns what collects an answer for each of these samples, if the task has such answers."""
+        return None
+
+    def counted(self, batch: Batch) -> dict[str, float]:
+        """Returns the number of terms of each mean that is not one over rows."""
+        found = {count: count(batch.on_host) for count in set(self.counts.values())}
+        return {name: found[count] for name, count in self.counts.items()}
+
+    def check_can_be_cut(self, batch: Batch) -> None:  # noqa: B027
+        """Raises if this batch suggests that the counts are wrong. It is asked where a step has several passes."""
+
+    def place(self, device: torch.device, precision: str) -> None:  # noqa: B027
+        """Moves the task's other modules and tensors, such as class weights, to where the run computes."""
+
+    def fingerprints(self) -> dict[str, str]:
+        """Returns a digest of each frozen module that no checkpoint holds, for a resume to compare."""
+        return {}
+
+    @property
+    def core(self) -> "Task":
+        """The task without what only training adds to it. This is the one that is evaluated and probed."""
+        return self
+
+    def trial(self, batch: Batch) -> Trial:
+        return Trial(self.model, batch.inputs, partial(self.forward, batch=batch))
 
 
 def mean_of(value: Any) -> Tensor:

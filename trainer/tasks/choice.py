@@ -1,8 +1,10 @@
 """Which task a run has, from its config, its data and what the user has passed."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from trainer.config import Config
@@ -12,8 +14,8 @@ from trainer.errors import UserError
 from trainer.models.calling import described, logits_of, loss_of
 from trainer.models.factory import made_by
 from trainer.models.units import units_of
-from trainer.tasks.base import Metric, Task
-from trainer.tasks.classification import CrossEntropy, class_weights, cross_entropy
+from trainer.tasks.base import Metric, MetricFunction
+from trainer.tasks.classification import CrossEntropy, check_logits, class_weights, cross_entropy
 from trainer.tasks.counts import given_count, known_count, labels_counted
 from trainer.tasks.model_loss import model_loss
 from trainer.tasks.named_metrics import NamedMetric, metric_names
@@ -23,82 +25,104 @@ from trainer.tasks.whole_set import sorted_metrics
 from trainer.utils import log
 
 
-def make_task(
-    config: Config,
-    data: DataModule,
-    loss: Any = None,
-    metrics: Any = None,
-    count: Any = None,
-    tried: tuple[nn.Module, Any, Batch] | None = None,
-    trains: bool = True,
-) -> Task:
-    """`tried` is the model, with its outputs for a batch."""
-    is_images = data.preprocessing is not None
-    target = data.target if is_images or config.task.kind == "auto" else Target(kind=config.task.kind)
-    functions, whole_set = sorted_metrics({} if metrics is None else metrics)
+@dataclass(frozen=True)
+class TaskRequest:
+    """What a task is chosen from."""
+
+    config: Config
+    data: DataModule
+    model: nn.Module
+    example: Batch
+    outputs: Any  # the model's, for the example
+    # These three are the arguments of `fit`.
+    loss: Any = None
+    metrics: Any = None
+    count: Any = None
+    trains: bool = True
+
+
+def supervised_task(request: TaskRequest) -> Supervised:
+    config, data, loss = request.config, request.data, request.loss
+    functions, whole_set = sorted_metrics({} if request.metrics is None else request.metrics)
     if config.train.loss:
         if loss is not None:
             raise UserError("Both train.loss and the call give a loss. Give it in one place.")
         loss = made_by(config.train.loss, "train.loss")
-    weights, smoothing = class_weights(config, data.labels, data.classes), config.train.label_smoothing
-    if loss is None and tried and data.has_mappings and loss_of(tried[1]) is not None:
+    weights, example = class_weights(config, data.labels, data.classes), request.example.on_host
+    if loss is None and data.has_mappings and loss_of(request.outputs) is not None:
         loss = "model"
-    if loss is None and trains and tried and data.has_mappings and isinstance(tried[2].targets, Mapping):
+    if loss is None and request.trains and data.has_mappings and isinstance(example.targets, Mapping):
         raise UserError(
-            f"A batch is {described(tried[2].targets)}, and the model gives {described(tried[1])}. "
+            f"A batch is {described(example.targets)}, and the model gives {described(request.outputs)}. "
             "Training needs a loss from the model, or a column named labels."
         )
-    _check(config, loss, count)
-    if tried and loss == "model":
-        task: Supervised = model_loss(*tried, functions, whole_set)
-    elif target.kind != "multiclass":
-        task = task_of_rows(target, loss, functions, smoothing, scaled=not (tried and units_of(tried[0])))
-        if weights is not None:
-            raise UserError("train.class_weights needs one class for each sample. Weight in a loss of your own.")
-    elif loss is None and tried and not is_images and not _are_classes(tried[1], tried[2].targets, trains):
-        task = Supervised(cross_entropy, {}, functions)
-    elif loss is None:
-        task = classification(CrossEntropy(weights, smoothing), cross_entropy, functions)
-        if not is_images and weights is None:  # a label may be -100
-            task.count, task.counted = labels_counted, {"loss", "top1", "top5"} - functions.keys()
+    _check(config, loss, request.count)
+    target = data.target or Target(kind="multiclass" if config.task.kind == "auto" else config.task.kind)
+    if data.target and data.classes:
+        check_logits(request.outputs, len(data.classes), may_have_more=target.kind == "multiclass")
+    if loss == "model":
+        task: Supervised = model_loss(request.model, request.outputs, example, functions)
+    elif target.kind == "multiclass":
+        task = _task_of_classes(request, loss, functions, weights)
+    elif weights is None:
+        smoothing, scaled = config.train.label_smoothing, not units_of(request.model)
+        task = _task_of_rows(request.model, target, loss, functions, smoothing, scaled)
     else:
-        known = known_count(loss, has_whole_labels=is_images)
-        loss = OnLogits(loss) if known and tried and not isinstance(tried[1], Tensor) else loss
-        # The targets of the user's own dataset are not known to be classes.
-        task = (
-            classification(loss, loss, functions)
-            if is_images
-            else Supervised(loss, functions, {"loss": loss, **functions})
-        )
-        task.count = known
-    task.whole_set = named_metrics(config, target.kind, {*functions, *whole_set}) | whole_set
-    if count is not None:
-        task.count, task.counted = given_count(count), ("loss",)
+        raise UserError("train.class_weights needs one class for each sample. Weight in a loss of your own.")
+    task.target, task.whole_set = data.target, _named_metrics(config, target.kind, {*functions, *whole_set}) | whole_set
+    if loss not in (None, "model"):
+        task.loss_origin = "your own"
+    if request.count is not None:
+        task.counts = {"loss": given_count(request.count)}
     return task
 
 
-def check_ignored_labels(task: Task, targets: Any) -> None:
-    """For a run whose batch is cut into several passes."""
-    if task.count is None and (ignored := _likely_ignored(targets)):
-        raise UserError(
-            f"Some labels are {ignored}, and a loss that leaves those out would give a step that depends on the "
-            f"micro-batch. Pass count=lambda labels: (labels != {ignored}).sum(), or count=len if it is a mean over "
-            "samples."
-        )
+def scoring_task(config: Config, target: Target) -> Supervised:
+    """Returns the task that scores a trained model, whose outputs are logits or values in their own units."""
+    if target.kind == "multiclass":
+        task = classification(None, cross_entropy, cross_entropy, {})
+    else:
+        task = _task_of_rows(None, target, scaled=False)
+    task.target, task.whole_set = target, _named_metrics(config, target.kind)
+    return task
 
 
-def named_metrics(config: Config, kind: Kind, taken: Collection[str] = ()) -> dict[str, Metric]:
+def _named_metrics(config: Config, kind: Kind, taken: Collection[str] = ()) -> dict[str, Metric]:
     return {name: NamedMetric(name, kind) for name in metric_names(config.eval.metrics, kind) if name not in taken}
 
 
-def task_of_rows(
+def _task_of_classes(
+    request: TaskRequest, loss: Any, functions: Mapping[str, MetricFunction], weights: np.ndarray | None
+) -> Supervised:
+    """The targets of the user's own dataset are not known to be classes, and some of them may be -100."""
+    model, are_known = request.model, request.data.target is not None
+    if loss is None:
+        if not (are_known or _are_classes(request.outputs, request.example.on_host.targets, request.trains)):
+            return Supervised(model, cross_entropy, {}, functions)
+        smoothed = CrossEntropy(weights, request.config.train.label_smoothing)
+        task = classification(model, smoothed, cross_entropy, functions)
+        if not are_known and weights is None:
+            task.counts = {name: labels_counted for name in ("loss", "top1", "top5") if name not in functions}
+        return task
+    count = known_count(loss, has_whole_labels=are_known)
+    loss = OnLogits(loss) if count and not isinstance(request.outputs, Tensor) else loss
+    if are_known:
+        task = classification(model, loss, loss, functions)
+    else:
+        task = Supervised(model, loss, functions, {"loss": loss, **functions})
+    task.counts = {"loss": count} if count else {}
+    return task
+
+
+def _task_of_rows(
+    model: Any,
     target: Target,
     loss: Any = None,
     functions: Mapping[str, Any] | None = None,
     smoothing: float = 0,
     scaled: bool = True,
 ) -> Supervised:
-    """Multi-label or regression. `scaled` says that the model gives standardised values, if the target has a scale."""
+    """Returns a multi-label or regression task. `scaled` says that the model gives standardised values."""
     if target.kind == "regression" and smoothing and loss is None:
         log.info("train.label_smoothing is for classes, and a regression does without.")
     usual = Huber(target) if target.kind == "regression" else BinaryCrossEntropy()
@@ -109,6 +133,7 @@ def task_of_rows(
 
     own = {name: wrapped(function) for name, function in (functions or {}).items()}
     task = Supervised(
+        model,
         wrapped(OnRows(train_loss) if loss else train_loss),
         own,
         {"loss": wrapped(OnRows(loss) if loss else usual), **own},
@@ -131,13 +156,6 @@ def _are_classes(outputs: Any, targets: Any, trains: bool) -> bool:
     if targets.is_floating_point():
         return targets.shape == logits.shape and bool((targets.sum(1) - 1).abs().max() < 1e-3)
     return targets.shape == (len(logits), *logits.shape[2:])
-
-
-def _likely_ignored(targets: Any) -> int | None:
-    if not isinstance(targets, Tensor) or targets.is_floating_point() or targets.ndim < 2:
-        return None
-    marks = (-100, -1, 255) if targets.ndim > 2 else (-100, -1)  # among tokens, 255 is one like any other
-    return next((mark for mark in marks if (targets.long() == mark).any()), None)
 
 
 def _check(config: Config, loss: Any, count: Any) -> None:

@@ -14,8 +14,8 @@ from trainer.data import Batch
 from trainer.errors import UserError
 from trainer.models.calling import described
 from trainer.tasks.base import Count
+from trainer.tasks.named_metrics import IGNORED
 
-IGNORED = -100
 _OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss), (functional.cross_entropy, functional.nll_loss)
 _OF_VALUES = (
     (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss, nn.PoissonNLLLoss),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.config.schema import DistillConfig
+from trainer.config.images import DistillConfig
 from trainer.data import Batch
 from trainer.models.calling import autocast, call_model, logits_of
 from trainer.models.state import state_tensors
@@ -31,34 +31,38 @@ class Teacher:
 
 
 class Distillation(Task):
-    def __init__(self, task: Task, teacher: Teacher, config: DistillConfig, precision: str) -> None:
-        self.student, self._teacher, self._config, self._precision = task, teacher, config, precision
-        self.train_metrics, self.val_metrics = task.train_metrics, task.val_metrics
-        self.whole_set, self.has_perplexity = task.whole_set, False
-        self.count, self.counted, self.added_loss = task.count, task.counted, self._divergence
+    """Adds the teacher's term to the student's task. It is a mean over rows, whatever the student's loss is over."""
 
-    def metric_inputs(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
-        return self.student.metric_inputs(outputs, targets)
+    def __init__(self, student: Task, teacher: Teacher, config: DistillConfig) -> None:
+        self._student, self._teacher, self._config, self._precision = student, teacher, config, "fp32"
+        self.model, self.train_metrics, self.counts = student.model, student.train_metrics, student.counts
 
-    def loss(self, outputs: Any, batch: Batch) -> Tensor:
-        return (1 - self._config.alpha) * self.student.loss(outputs, batch)
+    @property
+    def core(self) -> Task:
+        return self._student
 
-    def _divergence(self, outputs: Any, batch: Batch) -> Tensor:
+    def losses(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+        alpha = self._config.alpha
+        own = {name: (1 - alpha) * loss for name, loss in self._student.losses(outputs, batch).items()}
+        return own | {"teacher's loss": self._divergence(logits_of(outputs), batch)}
+
+    def _divergence(self, logits: Tensor, batch: Batch) -> Tensor:
         """The square of the temperature keeps the gradient's size as the temperature changes (Hinton et al., 2015)."""
         teacher, alpha, temperature = self._teacher, self._config.alpha, self._config.temperature
-        outputs = logits_of(outputs)
-        with torch.no_grad(), autocast(outputs.device, self._precision):
+        with torch.no_grad(), autocast(logits.device, self._precision):
             taught = logits_of(call_model(teacher.model, teacher.convert(batch.inputs), channels_last=False))
         own, target = (
             (scores.float() / temperature).log_softmax(1)
-            for scores in (outputs[:, : len(teacher.outputs)], taught[:, teacher.outputs])
+            for scores in (logits[:, : len(teacher.outputs)], taught[:, teacher.outputs])
         )
-        divergence = functional.kl_div(own, target, reduction="batchmean", log_target=True)
-        return alpha * temperature**2 * divergence
+        return alpha * temperature**2 * functional.kl_div(own, target, reduction="batchmean", log_target=True)
 
-    def scores(self, outputs: Any) -> Tensor:
-        return self.student.scores(outputs)
+    def measure(self, outputs: Any, batch: Batch, training: bool) -> dict[str, Any]:
+        return self._student.measure(outputs, batch, training)
 
-    def to(self, device: torch.device) -> None:
-        self.student.to(device)
-        self._teacher = Teacher(*(part.to(device) for part in vars(self._teacher).values()))
+    def place(self, device: torch.device, precision: str) -> None:
+        self._student.place(device, precision)
+        self._teacher, self._precision = Teacher(*(part.to(device) for part in vars(self._teacher).values())), precision
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"teacher": self._teacher.fingerprint()}

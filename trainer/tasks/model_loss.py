@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -12,45 +13,49 @@ from trainer.data import Batch
 from trainer.errors import UserError
 from trainer.models.calling import described, logits_of, loss_of
 from trainer.models.hugging_face import is_pretrained, may_generate
-from trainer.tasks.base import Count, Metric, MetricFunction
-from trainer.tasks.counts import IGNORED, labels_counted, values_counted
+from trainer.tasks.base import Count, MetricFunction
+from trainer.tasks.counts import labels_counted, values_counted
+from trainer.tasks.named_metrics import IGNORED
 from trainer.tasks.supervised import Supervised
 
 
-@dataclass
+@dataclass(eq=False)
 class ModelLoss(Supervised):
     shift: int | None = None  # with a label for each token: 1 if a position predicts the next one, and else 0
+    has_perplexity: bool = False
 
-    def metric_inputs(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
-        """A row for each token that the loss counts."""
-        if self.shift is None or not _has_token_scores(outputs, targets):
-            return super().metric_inputs(outputs, targets)
-        logits, labels = _aligned(logits_of(outputs), targets, self.shift)
+    def derived(self, means: Mapping[str, float]) -> dict[str, float]:
+        return (
+            {"perplexity": torch.tensor(means["loss"], dtype=torch.float64).exp().item()} if self.has_perplexity else {}
+        )
+
+    def metric_inputs(self, outputs: Any, batch: Batch) -> tuple[Any, Any]:
+        """Returns a row for each token that the loss counts."""
+        if self.shift is None or not _has_token_scores(outputs, batch.targets):
+            return super().metric_inputs(outputs, batch)
+        logits, labels = _aligned(logits_of(outputs), batch.targets, self.shift)
         return logits[labels != IGNORED], labels[labels != IGNORED]
 
 
-def model_loss(
-    model: nn.Module,
-    outputs: Any,
-    batch: Batch,
-    functions: Mapping[str, MetricFunction],
-    whole_set: Mapping[str, Metric],
-) -> ModelLoss:
+def model_loss(model: nn.Module, outputs: Any, batch: Batch, functions: Mapping[str, MetricFunction]) -> ModelLoss:
     """`outputs` are the model's for `batch`, in eval mode. A detector has no loss then, and predicts instead."""
     evaluates = loss_of(outputs) is not None
     inner: Any = next(filter(is_pretrained, model.modules()), None)
     predicts_words = inner is not None and inner.get_output_embeddings() is not None
     shift = _shift(inner, predicts_words, outputs, batch.targets) if evaluates else None
-    return ModelLoss(
+    count = _count(inner, shift, outputs, batch)
+    task = ModelLoss(
+        model,
         _own_loss,
         # A metric that generates would hold up training, and leave sharded processes out of step.
         train_metrics=functions if evaluates and not may_generate(model, has_own_metrics=True) else {},
         val_metrics={**({"loss": _own_loss} if evaluates else {}), **functions},
-        whole_set=whole_set,
-        count=_count(inner, shift, outputs, batch),
+        counts={"loss": count} if count else {},
         has_perplexity=shift is not None and predicts_words,
         shift=shift,
     )
+    task.loss_origin, task.has_certain_counts = "the model's", bool(count) and shift is not None
+    return task
 
 
 def _own_loss(outputs: Any, _targets: Any) -> Tensor:

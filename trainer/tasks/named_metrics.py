@@ -14,7 +14,8 @@ from trainer.config.keys import did_you_mean
 from trainer.data.targets import Kind
 from trainer.errors import UserError
 from trainer.models.calling import described
-from trainer.tasks.counts import IGNORED
+
+IGNORED = -100  # the label of a term that no loss or metric counts
 
 
 class _Definition(NamedTuple):

@@ -1,12 +1,15 @@
 """Collecting what a model predicts for each sample of a split, from all processes."""
 
+from collections.abc import Callable
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trainer.data import Batch
 from trainer.data.loader import to_device
 from trainer.data.module import LabelledSamples
 from trainer.data.targets import Target
@@ -22,8 +25,11 @@ class Predictions:
 
     scored: Scored
 
-    def __init__(self, samples: LabelledSamples, target: Target, keeps_scores: bool = False) -> None:
-        self._samples, self._target, self._keeps_scores = samples, target, keeps_scores
+    def __init__(
+        self, samples: LabelledSamples, target: Target, to_scores: Callable[[Any], Tensor], keeps_scores: bool
+    ) -> None:
+        """`to_scores` turns outputs into each sample's logits, or into its values in their own units."""
+        self._samples, self._target, self._to_scores, self._keeps_scores = samples, target, to_scores, keeps_scores
         self._is_own = np.zeros(len(samples.labels), bool)
         self._own: list[Tensor] = []  # whole, as small tensors kept from each batch would pin the heap
         self.is_filled = False
@@ -31,8 +37,9 @@ class Predictions:
     def begin(self) -> None:
         self._is_own[:], self.is_filled = False, True
 
-    def add(self, indices: np.ndarray, scores: Tensor, labels: Tensor) -> None:
-        own = [scores.float()] if self._target.kind != "multiclass" else self._of_classes(scores.float(), labels)
+    def add(self, indices: np.ndarray, outputs: Any, batch: Batch) -> None:
+        scores, labels = self._to_scores(outputs).float(), batch.targets
+        own = [scores] if self._target.kind != "multiclass" else self._of_classes(scores, labels)
         parts, rows = [labels, *own], to_device(torch.from_numpy(indices), scores.device)
         self._own = self._own or [part.new_zeros(len(self._is_own), *part.shape[1:]) for part in parts]
         self._is_own[indices] = True

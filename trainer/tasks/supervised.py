@@ -1,6 +1,6 @@
 """A loss and metrics that compare outputs with targets."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,26 +8,33 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data import Batch
+from trainer.data.module import LabelledSamples
+from trainer.data.targets import Target
 from trainer.errors import UserError, is_out_of_memory
-from trainer.models.calling import described, logits_of
+from trainer.models.calling import Forward, described, logits_of
 from trainer.tasks.base import Count, Metric, MetricFunction, Task, mean_of
 from trainer.tasks.classification import top1, top5
+from trainer.tasks.predictions import Predictions
 from trainer.utils import first_line
 
 
-@dataclass
+@dataclass(eq=False)
 class Supervised(Task):
+    model: Any
     loss_function: MetricFunction
     train_metrics: Mapping[str, MetricFunction]
     val_metrics: Mapping[str, MetricFunction]
     whole_set: Mapping[str, Metric] = field(default_factory=dict)
-    count: Count | None = None
-    counted: Collection[str] = ("loss",)
-    has_perplexity: bool = False
+    counts: Mapping[str, Count] = field(default_factory=dict)
+    target: Target | None = None  # it is known for the samples of data.source
     to_scores: Callable[[Any], Any] = logits_of
+    in_evaluation: Callable[[Forward], Forward] | None = None  # wraps the model, as test-time augmentation does
     _has_worked: bool = field(default=False, init=False)
 
-    def loss(self, outputs: Any, batch: Batch) -> Tensor:
+    def predict(self, model: Forward, batch: Batch) -> Any:
+        return self.forward(self.in_evaluation(model) if self.in_evaluation else model, batch)
+
+    def losses(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         try:
             loss = self.loss_function(outputs, batch.targets)
         except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
@@ -43,10 +50,15 @@ class Supervised(Task):
                 "model's outputs, without .item() or .detach()."
             )
         self._has_worked = True
-        return mean_of(loss)
+        return {"loss": mean_of(loss)}
 
-    def metric_inputs(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
+    def measure(self, outputs: Any, batch: Batch, training: bool) -> dict[str, Any]:
+        metrics = self.train_metrics if training else self.val_metrics
+        return {name: metric(outputs, batch.targets) for name, metric in metrics.items()}
+
+    def metric_inputs(self, outputs: Any, batch: Batch) -> tuple[Any, Any]:
         """A detector gives a list with an item for each sample, as its targets are."""
+        targets = batch.targets
         if isinstance(outputs, list) and isinstance(targets, list | tuple):
             return outputs, list(targets)
         logits = self.to_scores(outputs)
@@ -55,20 +67,37 @@ class Supervised(Task):
         )
         return logits.squeeze(-1) if has_one_column else logits, targets
 
-    def scores(self, outputs: Any) -> Tensor:
-        return self.to_scores(outputs)
+    def predictions(self, samples: LabelledSamples, keeps_scores: bool = False) -> Predictions | None:
+        return Predictions(samples, self.target, self.to_scores, keeps_scores) if self.target else None
 
-    def to(self, device: torch.device) -> None:
+    def check_can_be_cut(self, batch: Batch) -> None:
+        if not self.counts and (ignored := _likely_ignored(batch.targets)):
+            raise UserError(
+                f"Some labels are {ignored}, and a loss that leaves those out would give a step that depends on the "
+                f"micro-batch. Pass count=lambda labels: (labels != {ignored}).sum(), or count=len if it is a mean "
+                "over samples."
+            )
+
+    def place(self, device: torch.device, precision: str) -> None:
         for function in (self.loss_function, self.to_scores, *self.val_metrics.values()):
             if isinstance(function, nn.Module):
                 function.to(device)
 
 
 def classification(
-    train_loss: MetricFunction, val_loss: MetricFunction, metrics: Mapping[str, MetricFunction]
+    model: Any, train_loss: MetricFunction, val_loss: MetricFunction, metrics: Mapping[str, MetricFunction]
 ) -> Supervised:
     """Validation has a loss of its own, neither smoothed nor weighted, so that it compares across runs."""
-    return Supervised(train_loss, {"top1": top1, **metrics}, {"loss": val_loss, "top1": top1, "top5": top5, **metrics})
+    return Supervised(
+        model, train_loss, {"top1": top1, **metrics}, {"loss": val_loss, "top1": top1, "top5": top5, **metrics}
+    )
+
+
+def _likely_ignored(targets: Any) -> int | None:
+    if not isinstance(targets, Tensor) or targets.is_floating_point() or targets.ndim < 2:
+        return None
+    marks = (-100, -1, 255) if targets.ndim > 2 else (-100, -1)  # among tokens, 255 is one like any other
+    return next((mark for mark in marks if (targets.long() == mark).any()), None)
 
 
 class OnLogits(nn.Module):

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -21,7 +21,7 @@ def _is_a(value: Any, name: str) -> bool:
 
 
 def sorted_metrics(metrics: Any) -> tuple[dict[str, MetricFunction], dict[str, Metric]]:
-    """The functions, which are averaged, and the metrics of the whole set. A collection's members keep their names."""
+    """Returns the functions, which are averaged, and the metrics of the whole set. A collection is taken apart."""
     if _is_a(metrics, "Metric") or _is_a(metrics, "MetricCollection"):
         metrics = {type(metrics).__name__: metrics}
     if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
@@ -41,7 +41,7 @@ def sorted_metrics(metrics: Any) -> tuple[dict[str, MetricFunction], dict[str, M
     return {name: one for name, one in named.items() if name not in whole_set}, whole_set
 
 
-def figures_of(metrics: Mapping[str, Metric], taken: Mapping[str, Any]) -> dict[str, tuple[float, Metric]]:
+def figures_of(metrics: Mapping[str, Metric], taken: Collection[str]) -> dict[str, tuple[float, Metric]]:
     """Each number by its name in the log, with the metric that it came from."""
     figures: dict[str, tuple[float, Metric]] = {}
     for name, metric in metrics.items():
@@ -104,7 +104,7 @@ class _Torchmetric:
 
 
 def names_and_directions(
-    metrics: Mapping[str, Metric], taken: Mapping[str, Any], inputs: tuple[Any, Any]
+    metrics: Mapping[str, Metric], taken: Collection[str], inputs: tuple[Any, Any]
 ) -> dict[str, Any]:
     """Tries them on one small batch, so that a misfit shows before training. True where higher is better."""
     started = {name: metric.started(torch.device("cpu")) for name, metric in metrics.items()}

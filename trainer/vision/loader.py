@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import tee
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,11 +15,11 @@ from torch import Tensor
 
 from trainer.data.loader import Batch, fetched, on_device, to_device
 from trainer.data.sampler import Request
+from trainer.data.threads import ALONE, Threads
 from trainer.errors import UserError
-from trainer.vision.device_decode import decode_into
+from trainer.vision.decoding.on_device import decode_into
 from trainer.vision.reader import Read, Reader
 from trainer.vision.source import Source
-from trainer.vision.threads import ALONE, Threads
 from trainer.vision.transforms.augment import BatchAugment, training_size
 
 
@@ -96,7 +96,7 @@ class ImageLoader:
                     yield self._completed(asked.popleft(), item, threads, prefetch)
 
     def _work(
-        self, requests: Iterable[Request], supplies: Iterator[Source | None], asked: deque[_Asked]
+        self, requests: Iterable[Request], supplies: Iterator[Any], asked: deque[_Asked]
     ) -> Iterator[tuple[Request, Source | None]]:
         for request, supplied in zip(requests, supplies, strict=True):
             rows = None if self._is_resident is None else np.flatnonzero(~self._is_resident[request.indices])
@@ -132,7 +132,7 @@ class ImageLoader:
         source = self.reader.source
         for index in source.replacements(int(request.indices[0])):
             other = request._replace(indices=np.array([index]))
-            [supplied] = source.supplied([other], prefetch=False)
+            [supplied] = cast(Iterator[Source | None], source.supplied([other], prefetch=False))
             if not (read := self.reader.read(other, supplied)).unreadable:
                 label = source.labels[index] if supplied is None else supplied.labels[0]
                 return self._decoded(to_device(read, self.device))[0], label

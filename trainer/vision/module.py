@@ -11,21 +11,21 @@ import torch
 from torch.nn import functional
 
 from trainer.config import Config
-from trainer.config.schema import DataConfig
-from trainer.data import DataModule
+from trainer.data import Batch, DataModule
 from trainer.data.loader import default_workers
-from trainer.data.module import LazySplit
-from trainer.data.sampler import make_sampler
+from trainer.data.splits.module import module_of_splits
+from trainer.data.splits.opening import Splits
+from trainer.data.unreadable import UnreadableError
 from trainer.errors import UserError
 from trainer.utils import log, some_of
-from trainer.vision.decode import UnreadableError
+from trainer.vision.decoding.pack import Pack
+from trainer.vision.encoded import EncodedSource
+from trainer.vision.formats.images import packed_splits
 from trainer.vision.loader import ImageLoader
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.preprocessing import Preprocessing
 from trainer.vision.reader import Reader
 from trainer.vision.source import Source
-from trainer.vision.splits import Splits
-from trainer.vision.stream.source import StreamedSource
 from trainer.vision.survey import indices_for_statistics, mean_and_std, survey
 from trainer.vision.transforms.augment import BatchAugment, check_augment_fits, describe_augment, resolve_augment
 from trainer.vision.transforms.geometry import Geometry
@@ -39,20 +39,25 @@ _FARTHEST_MEAN = 20  # of normalised float inputs, in their standard deviations
 class ImageDataModule(DataModule):
     sizes: tuple[int, ...]  # of progressive resizing
 
-    def examples(self, samples: int) -> list[Any]:
+    def examples(self, samples: int) -> list[Batch]:
         first = self.example(samples)
         if not (self.sizes and self.preprocessing):
             return [first]
         resized = [self.example(samples, (stage + 0.5) / len(self.sizes)) for stage in range(len(self.sizes))]
-        return [functional.interpolate(first, self.preprocessing["image_size"]), *resized]
+        return [replace(first, inputs=functional.interpolate(first.inputs, self.preprocessing["image_size"])), *resized]
 
-    def largest_example(self, samples: int) -> Any:
+    def largest_example(self, samples: int) -> Batch:
         sizes = self.sizes or (0,)
         return self.example(samples, (sizes.index(max(sizes)) + 0.5) / len(sizes))
 
 
 def prepare_images(
-    config: Config, splits: Splits, device: torch.device, cores: int, model: InputDefaults, keep_in_memory: bool = True
+    config: Config,
+    splits: Splits[Source],
+    device: torch.device,
+    cores: int,
+    model: InputDefaults,
+    keep_in_memory: bool = True,
 ) -> ImageDataModule:
     settings, train = config.data, splits.train
     seen = survey(sample := train.sample())
@@ -69,11 +74,16 @@ def prepare_images(
     check_augment_fits(augment, train.dtype, channels, size)
     interpolation = model.interpolation if settings.interpolation == "auto" else settings.interpolation
     geometry = Geometry(
-        size, channels, augment.eval_crop, interpolation=interpolation, fit=augment.fit, square_crops=settings.compat
+        size,
+        channels,
+        augment.eval_crop,
+        interpolation=interpolation,
+        fit=augment.fit,
+        square_crops=augment.square_crops,
     )
 
     readers = {split: Reader(source, geometry, config.seed) for split, source in splits.sources.items()}
-    mean, std = _statistics(settings, Reader(sample, geometry, config.seed), seen.mean_pixels, model, cores)
+    mean, std = _statistics(config, Reader(sample, geometry, config.seed), seen.mean_pixels, model, cores)
     preprocessing = Preprocessing(
         image_size=size,
         channels=channels,
@@ -88,7 +98,7 @@ def prepare_images(
         fit=augment.fit,
         full_depth=bool(train.decoding and train.decoding.full_depth),
         fill=settings.fill,
-        pillow_only=settings.compat,
+        pillow_only=settings.decoder == "pillow",
     )
     normalise = preprocessing.normaliser(device)
     policy = Policy(augment, config.seed) if augment.policy not in (None, "none") else None
@@ -117,38 +127,28 @@ def prepare_images(
     if "val" in loaders:  # the test split is read once, and so is not kept
         loaders["val"].keep_in_memory(budget, seen.mean_pixels)
 
-    chosen: dict[str, Any] = {
-        "image_size": size[0] if size[0] == size[1] else size,
-        "channels": channels,
-        "mean": mean,
-        "std": std,
-    }
-    chosen |= {"screen": splits.screening, "stream": train.is_streamed}
-    return ImageDataModule(
+    chosen = {"image_size": size[0] if size[0] == size[1] else size, "channels": channels, "mean": mean, "std": std}
+    packs = packed_splits(splits)
+    return module_of_splits(
+        ImageDataModule,
+        config,
+        splits,
+        loaders,
         sizes=augment.sizes or (),
-        train=loaders["train"],
-        val=loaders.get("val"),
-        test=loaders.get("test"),
-        val_samples=splits.sources.get("val"),
-        classes=train.classes,
-        labels=train.labels,
-        sampler=train.sampler(config)
-        if isinstance(train, StreamedSource)
-        else make_sampler(config, len(train), train.labels),
-        lazy={
-            split: LazySplit(one.unreadable, splits.still_allowed(split, settings))
-            for split, one in loaders.items()
-            if one.reader.source.is_lazy
-        },
-        left_out=splits.left_out(),
+        mixes=bool(augment.mixup or augment.cutmix),
+        rate_names=("images_per_second",),
         description=f"{channels}x{size[0]}x{size[1]} images, {place}, augmentation {describe_augment(augment)}",
-        split=splits.record.model_dump(),
-        overlap=splits.overlap,
         resolved={f"data.{key}": value for key, value in chosen.items()} | {"augment": augment.model_dump()},
         preprocessing=preprocessing.model_dump(),
-        notes=tuple(f"pack of {k}: {v.pack.describe(v.rows)}" for k, v in splits.packed.items() if v.pack),
-        finish=splits.seal_packs,
+        notes=tuple(f"pack of {split}: {pack.describe(source.places)}" for split, (pack, source) in packs.items()),
+        finish=partial(_seal, list(packs.values())),
     )
+
+
+def _seal(packs: list[tuple[Pack, EncodedSource]]) -> None:
+    """Sealing waits for the disk, and so is left to the end of a run."""
+    for pack, source in packs:
+        pack.seal_if_complete(source.places)
 
 
 def _first_image(source: Source) -> np.ndarray:
@@ -159,10 +159,10 @@ def _first_image(source: Source) -> np.ndarray:
 
 
 def _statistics(
-    settings: DataConfig, reader: Reader, stored_pixels: float, model: InputDefaults, cores: int
+    config: Config, reader: Reader, stored_pixels: float, model: InputDefaults, cores: int
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """On the model's scale, and in its order of channels."""
-    channels, is_uint8 = reader.geometry.channels, reader.source.dtype == np.uint8
+    settings, channels, is_uint8 = config.data, reader.geometry.channels, reader.source.dtype == np.uint8
     if settings.scale != 1 and not is_uint8:
         raise UserError("data.scale is for 8-bit pixels, and float data keeps its own units. Remove it.")
     # A pretrained model's own statistics are for 8-bit colour.
@@ -181,7 +181,7 @@ def _statistics(
             f"Float data is not scaled to 0..1, and its mean is {some_of(found[0])}, far from data.mean "
             f"({some_of(mean)}). Give data.mean and data.std in the data's own units, or set them to auto."
         )
-        if not (settings.is_lenient or (set(mean), set(std)) == ({0}, {1})):  # those two ask for the values as they are
+        if config.run.checks and (set(mean), set(std)) != ({0}, {1}):  # those two ask for the values as they are
             raise UserError(message)
         log.warning(message)
     return mean, std

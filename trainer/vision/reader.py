@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.config.schema import AugmentConfig
+from trainer.config.images import AugmentConfig
 from trainer.data.sampler import Request
+from trainer.data.threads import ALONE, LEAST_VALUES_FOR_THREADS, Threads
+from trainer.data.unreadable import UnreadableError
 from trainer.utils.seeding import globals_restored
-from trainer.vision.buffers import empty_batch
-from trainer.vision.decode import Box, UnreadableError
+from trainer.vision.decoding.decode import Box
 from trainer.vision.source import Source
-from trainer.vision.threads import ALONE, LEAST_VALUES_FOR_THREADS, Threads
 from trainer.vision.transforms.augment import training_size
+from trainer.vision.transforms.buffers import empty_batch
 from trainer.vision.transforms.geometry import Geometry
 from trainer.vision.transforms.own import OwnTransform
 from trainer.vision.transforms.policy import Policy

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from trainer.vision.decode import UnreadableError
-from trainer.vision.source import Source, evenly_spaced
+from trainer.data.records import evenly_spaced
+from trainer.data.unreadable import UnreadableError
+from trainer.vision.source import Source
 
 _SURVEYED_IMAGES = 256
 _SMALL_SIDE = 128

@@ -6,31 +6,29 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from trainer.data import Batch
-from trainer.engine.build import Components
-from trainer.models.probe import dry_run
-from trainer.tasks.model_loss import ModelLoss
+from trainer.engine.resolve import RunSpec
 
 _SAMPLES = 8
 
 
-def micro_batch_effect(parts: Components) -> float:
+def micro_batch_effect(spec: RunSpec) -> float:
     """The distance between a batch's gradient and that of its samples one by one, relative to the former.
 
     It is in eval mode, as BatchNorm and dropout depend on the micro-batch by design.
     """
-    task, trained = parts.task, [parameter for parameter in parts.model.parameters() if parameter.requires_grad]
-    if "loss" not in task.val_metrics or (isinstance(task, ModelLoss) and task.count and task.shift is not None):
+    task, trained = spec.task.core, [parameter for parameter in spec.model.parameters() if parameter.requires_grad]
+    if "loss" not in task.val_metrics or task.has_certain_counts:
         return 0.0  # there is no loss in eval mode; or its count is certain, and a collator may draw by the batch
-    task.to(device := trained[0].device)
+    task.place(device := trained[0].device, "fp32")
 
     def gradient(groups: list[np.ndarray]) -> list[Tensor]:
-        parts.model.zero_grad()
+        spec.model.zero_grad()
         total = 0.0
         for indices in groups:
-            host = parts.data.batch_of(indices).on_host
+            host = spec.data.batch_of(indices).on_host
             batch = Batch(*tree_map_only(Tensor, lambda tensor: tensor.to(device), tuple(host)))
-            if count := task.count(host) if task.count else len(indices):
-                (task.loss(dry_run(parts.model, batch.inputs, grad=True), batch) * count).backward()
+            if count := task.counted(host).get("loss", len(indices)):
+                (task.losses(task.trial(batch).run(grad=True), batch)["loss"] * count).backward()
                 total += count
         return [parameter.grad / total for parameter in trained if parameter.grad is not None]
 

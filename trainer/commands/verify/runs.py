@@ -26,16 +26,15 @@ from trainer.commands.verify.counts import micro_batch_effect
 from trainer.config import Config, updated
 from trainer.config.plan import Plan
 from trainer.distributed.world import World, explaining_lost_peers, join
-from trainer.engine.build import Components, build_run
 from trainer.engine.control import Control
 from trainer.engine.loop import train
 from trainer.engine.objects import UserObjects
+from trainer.engine.resolve import RunSpec, resolve_run
 from trainer.engine.saver import Saver
 from trainer.models.state import own_tensors, weights_sha256
 from trainer.storage import open_store
 from trainer.tracking.reporter import Reporter
 from trainer.utils import if_out_of_memory, log
-from trainer.vision import modality
 
 _END, _DIGESTS, _WARM_UP_STEPS = "end.safetensors", "digests.json", 2
 # Of the weights' norm. A GPU's kernels may sum in another order each time; a CPU's must repeat exactly.
@@ -82,8 +81,8 @@ def try_layout(config: Config, folder: Path, reference: Reference | None, resume
         else:
             tolerance = _tolerance(exact, world, end)
             difference, resumed = (_repeat(exact, world, end, start) for start in (None, folder))
-            if config.task.factory and (parts := _build(exact, world)).data.preprocessing is None:
-                effect = world.on_main(lambda: micro_batch_effect(parts))
+            if config.task.factory and (spec := _build(exact, world)).data.target is None:
+                effect = world.on_main(lambda: micro_batch_effect(spec))
     return (
         LayoutResult(precision, speed, peaks, difference, resumed, tolerance, effect, weights_sha256(end))
         if difference and resumed
@@ -98,12 +97,12 @@ def resume_only(config: Config, resumes: Path) -> Difference | None:
 
 def measure_speed(config: Config, world: World) -> tuple[float, str]:
     """Images a second, and the precision that the config comes to."""
-    parts = _build(updated(config, {"train.steps": _WARM_UP_STEPS + (config.train.steps or 1)}), world)
+    spec = _build(updated(config, {"train.steps": _WARM_UP_STEPS + (config.train.steps or 1)}), world)
     clock = _StepClock(world.device)
-    with parts.backend() as backend:
-        train(backend, parts.data, parts.task, Progress(), clock, Control(parts.plan))
+    with spec.backend() as backend:
+        train(backend, spec.data, spec.task, Progress(), clock, Control(spec.plan))
     seconds = statistics.median(end - start for start, end in pairwise(clock.times[_WARM_UP_STEPS - 1 :]))
-    return parts.plan.batch_size / seconds, parts.layout.precision
+    return spec.plan.batch_size / seconds, spec.layout.precision
 
 
 @contextmanager
@@ -125,9 +124,9 @@ def _for_comparison(config: Config) -> Config:
     return updated(config, ({} if config.backend.exact else plain) | reading)
 
 
-def _build(config: Config, world: World) -> Components:
-    parts = build_run(config, UserObjects().with_factory(config), modality, world)
-    return replace(parts, data=replace(parts.data, val=None, named_val={}), callbacks=[])
+def _build(config: Config, world: World) -> RunSpec:
+    spec = resolve_run(config, UserObjects().with_factory(config), world)
+    return replace(spec, data=replace(spec.data, val=None, named_val={}), callbacks=[])
 
 
 def _repeat(config: Config, world: World, end: State, resumes: Path | None) -> Difference | None:
@@ -159,25 +158,25 @@ def _run(
     digests: list[dict[str, str]] | None = None,
 ) -> State:
     """The last step's weights, buffers and average on the first process, and nothing on the others."""
-    parts, progress = _build(config, world), Progress()
+    spec, progress = _build(config, world), Progress()
     checkpoints = CheckpointStore(open_store(str(resumes or saves_in or "."), 0))
     if checkpoint := world.on_main(checkpoints.newest_whole) if resumes else None:
-        load_weights(parts.model, checkpoints.store, checkpoint, world)
+        load_weights(spec.model, checkpoints.store, checkpoint, world)
         progress = checkpoint.progress
-    with parts.backend() as backend, ExitStack() as stack:
+    with spec.backend() as backend, ExitStack() as stack:
         if checkpoint:
             load_training_state(backend, checkpoints.store, checkpoint)
-            load_objects(parts.stateful, checkpoints.store, checkpoint, world)
-        control = Control(parts.plan)
+            load_objects(spec.stateful, checkpoints.store, checkpoint, world)
+        control = Control(spec.plan)
         if saves_in:
-            saver = Saver(backend, checkpoints, parts.record, objects=parts.stateful)
+            saver = Saver(backend, checkpoints, spec.record, objects=spec.stateful)
             stack.enter_context(saver.writer)
-            control = _SavingBeforeTheEnd(parts.plan, saver)
+            control = _SavingBeforeTheEnd(spec.plan, saver)
         with compare.noise(sign, world.rank) if sign else nullcontext():
             reporter = _Digests(backend, digests) if config.backend.exact and digests is not None else Reporter()
-            train(backend, parts.data, parts.task, progress, reporter, control)
+            train(backend, spec.data, spec.task, progress, reporter, control)
         average = {f"{name} (EMA)": value for name, value in gather_ema(backend).items()}
-    tensors = own_tensors(parts.model) | average if world.is_main else {}
+    tensors = own_tensors(spec.model) | average if world.is_main else {}
     return {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
 
 

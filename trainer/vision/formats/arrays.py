@@ -5,19 +5,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainer.data.formats.limits import MOST_SAMPLES
+from trainer.data.labels.parsing import labels_from_array
+from trainer.data.reading import Reading
+from trainer.data.records import Records
 from trainer.errors import UserError
-from trainer.vision.formats.reading import Reading
-from trainer.vision.labels import labels_from_array
-from trainer.vision.limits import MOST_PIXELS, MOST_SAMPLES, MOST_VALUES
-from trainer.vision.source import ArraySource, Source
+from trainer.vision.decoding.raster import MOST_PIXELS, MOST_VALUES
+from trainer.vision.source import ArraySource
 
+IMAGE_NAMES = ("image", "images", "img", "imgs", "x", "samples", "pixels", "pixelvalues", "data", "inputs", "features")
 _CHANNEL_AXES = ("c", "ch", "chan", "channel", "channels", "band", "bands", "rgb", "color", "colour", "variable")
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
 
 def source_in_memory(
     images: np.ndarray, labels: np.ndarray, where: str, config: Reading, names: Sequence[str] | None = None
-) -> Source:
+) -> Records:
     pixels = as_images(images, labels.shape, where, config)
     return ArraySource(pixels, labels_from_array(labels, where, names, config.kind), where)
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from trainer.data.formats.naming import named_as, only_one
+from trainer.data.formats.plain_pickle import load_plain
+from trainer.data.formats.tars import members_of
+from trainer.data.labels.parsing import as_text
+from trainer.data.reading import Reading
+from trainer.data.records import Records, Split, SplitOpeners
 from trainer.errors import UserError
 from trainer.utils import first_line
 from trainer.vision.formats.arrays import source_in_memory
-from trainer.vision.formats.naming import named_as, only_one
-from trainer.vision.formats.plain_pickle import load_plain
-from trainer.vision.formats.reading import Reading
-from trainer.vision.formats.tars import members_of
-from trainer.vision.labels import as_text
-from trainer.vision.source import Source, Split, SplitOpeners
 
 _BATCHES: dict[Split, str] = {"train": r"(data_batch_\d+|train)(\.bin)?", "test": r"(test_batch|test)(\.bin)?"}
 _INDEX_FILES = ("batches.meta", "batches.meta.txt", "meta", "fine_label_names.txt")
@@ -48,7 +48,7 @@ def open_cifar(files: Sequence[Path], _root: Path | None, config: Reading) -> Sp
     return {split: partial(_open, origin, parts, names, config) for split, names in batches.items() if names}
 
 
-def _open(origin: Path, parts: dict[str, bytes], batches: list[str], config: Reading) -> Source:
+def _open(origin: Path, parts: dict[str, bytes], batches: list[str], config: Reading) -> Records:
     kinds = ("labels",) if "batch" in batches[0] else ("fine_labels", "coarse_labels")
     kind = named_as(config.label_array, kinds, "data.labels", str(origin)) if config.label_array else kinds[0]
     images, labels, name = [], [], ""

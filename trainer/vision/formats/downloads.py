@@ -8,13 +8,14 @@ from urllib.request import urlretrieve
 
 import numpy as np
 
+from trainer.data.reading import Reading
+from trainer.data.records import Labels, SplitOpeners
 from trainer.errors import RunError
 from trainer.storage.cache import cache_folder, locked_cache
 from trainer.utils import ProgressLog, first_line, log
 from trainer.vision.formats.cifar import open_cifar
 from trainer.vision.formats.idx import is_idx_images, open_idx
-from trainer.vision.formats.reading import Reading
-from trainer.vision.source import ArraySource, Labels, SplitOpeners
+from trainer.vision.source import ArraySource
 
 DIGITS = "uci-digits"
 
@@ -59,6 +60,8 @@ NAMED_SETS = {
 
 
 def open_named(name: str, config: Reading) -> SplitOpeners:
+    if name == DIGITS:
+        return _open_digits()
     named, folder = NAMED_SETS[name], cache_folder(config) / "downloads" / name
     address = f"{config.mirror.rstrip('/')}/{name}" if config.mirror else named.address
     files = [_fetch(f"{address}/{file}", folder / file, md5) for file, md5 in named.md5_by_file.items()]
@@ -108,9 +111,11 @@ class _Progress(ProgressLog):
     close = reset
 
 
-def open_digits() -> SplitOpeners:
+def _open_digits() -> SplitOpeners:
     """UCI's optical digits (Alpaydin and Kaynak, 1998), shipped so that a first run needs no network."""
     # A row is 64 ink counts from 0 to 16, then the digit.
     rows = np.loadtxt(Path(__file__).with_name("uci_digits.csv.gz"), delimiter=",", dtype=np.int64)
     images = np.round(rows[:, :64] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1)
-    return {"train": lambda: ArraySource(images, Labels(rows[:, 64], list("0123456789")), DIGITS)}
+    source = ArraySource(images, Labels(rows[:, 64], list("0123456789")), DIGITS)
+    source.keeps_order = True
+    return {"train": lambda: source}

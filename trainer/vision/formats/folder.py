@@ -7,10 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from trainer.data.files import Files
+from trainer.data.formats.naming import plain
+from trainer.data.labels.parsing import sorted_classes
+from trainer.data.reading import Reading
+from trainer.data.records import Labels, Records, Split, SplitOpeners, UnlabelledError
 from trainer.errors import UserError
 from trainer.utils import log, some_of
 from trainer.utils.text import composed
-from trainer.vision.encoded import EncodedSource, Files
+from trainer.vision.encoded import EncodedSource
 from trainer.vision.formats.folder_roles import (
     AS_CLASSES,
     FolderRoles,
@@ -20,10 +25,6 @@ from trainer.vision.formats.folder_roles import (
 )
 from trainer.vision.formats.listing import entries_in, folders_in, images_in, is_image
 from trainer.vision.formats.masks import check_no_masks
-from trainer.vision.formats.naming import plain
-from trainer.vision.formats.reading import Reading
-from trainer.vision.labels import sorted_classes
-from trainer.vision.source import Labels, Source, Split, SplitOpeners, UnlabelledError
 
 
 def open_folders(roles: FolderRoles, config: Reading, literally: bool = False) -> SplitOpeners:
@@ -32,7 +33,7 @@ def open_folders(roles: FolderRoles, config: Reading, literally: bool = False) -
     if used and (others := [folder.name for folder in folders_in(home) if Path(folder.path) not in used]):
         log.warning(f"These folders in {home} are not used as splits, and are left out: {some_of(others)}.")
 
-    def open_split(split: Split) -> Source:
+    def open_split(split: Split) -> Records:
         folders = roles.of(split)
         if literally:
             return _without_masks(_open_classes(folders), config, across_classes=False)
@@ -42,7 +43,7 @@ def open_folders(roles: FolderRoles, config: Reading, literally: bool = False) -
                 f"data.source, and one in data.val. {AS_CLASSES}"
             )
         parents = class_parents(folders, config.known if split == "train" else config.known or class_names(roles))
-        is_in_doubt = split == "train" and not (config.known or config.is_lenient)
+        is_in_doubt = split == "train" and config.checks and not config.known
         if is_in_doubt and (doubt := doubt_about_classes(parents[0])):
             raise UserError(f"{doubt} If a table has the labels, name it in data.source. {AS_CLASSES}")
         source = _open_classes(parents, f" {AS_CLASSES}" if used else "")
@@ -58,8 +59,8 @@ def open_folders(roles: FolderRoles, config: Reading, literally: bool = False) -
     return {split: partial(open_split, split) for split in roles.splits} or {"train": partial(open_split, "train")}
 
 
-def _without_masks(source: EncodedSource, config: Reading, across_classes: bool) -> Source:
-    if not config.is_lenient:
+def _without_masks(source: EncodedSource, config: Reading, across_classes: bool) -> Records:
+    if config.checks:
         check_no_masks(source, across_classes)
     return source
 

@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainer.data.formats.naming import SPLIT_NAMES, words_of
+from trainer.data.records import Split
 from trainer.errors import UserError
 from trainer.utils import log, some_of
 from trainer.utils.text import composed
 from trainer.vision.formats.listing import folders_in, has_images, holds_many, image_folders
-from trainer.vision.formats.naming import SPLIT_NAMES, words_of
-from trainer.vision.source import Split
 
 AS_CLASSES = "If the folders are the classes, set data.labels=folders."
 _FILLERS = {"image", "images", "img", "imgs", "photos", "pictures", "pics", "files", "set", "data", "dataset", "split"}

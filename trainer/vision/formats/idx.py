@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
+from trainer.data.formats.limits import check_fits_memory
+from trainer.data.formats.naming import files_by_split, only_one
+from trainer.data.reading import Reading
+from trainer.data.records import Records, SplitOpeners, UnlabelledError
 from trainer.errors import UserError
 from trainer.vision.formats.arrays import source_in_memory
-from trainer.vision.formats.naming import files_by_split, only_one
-from trainer.vision.formats.reading import Reading
-from trainer.vision.limits import check_fits_memory
-from trainer.vision.source import Source, SplitOpeners, UnlabelledError
 
 _IMAGES = re.compile(r"(?P<split>([^.].*)?)images[-._]idx[34][-._]ubyte(\.gz)?", re.IGNORECASE)
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -47,7 +47,7 @@ def _home(images: Path) -> Path:
     return images.parent.parent if own_folder else images.parent
 
 
-def _open_pair(candidates: Sequence[Path], config: Reading, names: Sequence[str] | None) -> Source:
+def _open_pair(candidates: Sequence[Path], config: Reading, names: Sequence[str] | None) -> Records:
     path = only_one(candidates)
     labels_path = _labels_for(path)
     images, labels = read_idx(path), read_idx(labels_path)

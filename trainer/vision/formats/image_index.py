@@ -6,20 +6,16 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 from pathlib import Path
 
+from trainer.data.records import Split
 from trainer.errors import UserError
 from trainer.utils import some_of
-from trainer.utils.text import composed
+from trainer.utils.text import folded
 from trainer.vision.formats.folder_roles import is_of_masks, split_of_folder
 from trainer.vision.formats.listing import IMAGE_EXTENSIONS, images_in
-from trainer.vision.source import Split
 
 _SAMPLED = 200
 # A spreadsheet drops a number's leading zeros, and pandas may add a point.
 _NUMBER = re.compile(r"0*(\d+)(\.0)?", re.ASCII)
-
-
-def folded(name: str) -> str:
-    return composed(name).casefold()
 
 
 class ImageIndex:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from trainer.data.formats.exclusion import is_left_out
+from trainer.data.formats.naming import is_clutter
 from trainer.errors import UserError
 from trainer.utils.text import composed
-from trainer.vision.decode import SIGNATURE
-from trainer.vision.formats.exclusion import is_left_out
-from trainer.vision.formats.naming import is_clutter
+from trainer.vision.decoding.decode import SIGNATURE
 
 # A file with one of these that cannot be decoded is reported, and not passed over.
 IMAGE_EXTENSIONS = (

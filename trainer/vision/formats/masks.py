@@ -14,10 +14,11 @@ from pathlib import PurePath
 
 import numpy as np
 
+from trainer.data.records import evenly_spaced
+from trainer.data.unreadable import UnreadableError
 from trainer.errors import UserError
-from trainer.vision.decode import UnreadableError, decode
+from trainer.vision.decoding.decode import decode
 from trainer.vision.encoded import EncodedSource
-from trainer.vision.source import evenly_spaced
 
 _MASK_WORD = re.compile(r"(?<![a-z])(masks?|seg[a-z]*|gt|ground.?truth|labels?|annotations?|trimaps?)(?![a-z])")
 _CLASSES_TRIED, _PAIRS_TRIED, _WINDOW = 8, 6, 1000

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from trainer.data.formats.naming import SPLIT_NAMES, words_of
 from trainer.errors import UserError
 from trainer.vision.formats.folder_roles import FolderRoles, class_parents
 from trainer.vision.formats.listing import files_below, folders_in, image_folders
-from trainer.vision.formats.naming import SPLIT_NAMES, words_of
 
 _PHOTOS = {"images", "image", "img", "imgs", "jpegimages", "photos"}
 _MASKS = {"masks", "mask", "segmentation", "segmentations", "annotations", "labels", "gt", "trimaps"}

@@ -7,17 +7,26 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
+from trainer.data.files import stamp_of
+from trainer.data.formats import hugging_face, whole_tars, zips
+from trainer.data.formats.hdf5 import hdf5_file
+from trainer.data.formats.naming import only_one, split_in
+from trainer.data.formats.netcdf import NetcdfFile
+from trainer.data.formats.table import NoListError, read_table
+from trainer.data.reading import FOLDERS, Reading
+from trainer.data.records import SplitOpeners
 from trainer.errors import UserError
 from trainer.utils import log, some_of
-from trainer.vision.decode import SIGNATURE
-from trainer.vision.encoded import stamp_of
-from trainer.vision.formats import cifar, hdf5, hugging_face, idx, netcdf, npz, whole_tars, zips
-from trainer.vision.formats.described import Described
+from trainer.vision.decoding.decode import SIGNATURE
+from trainer.vision.formats import cifar, idx
 from trainer.vision.formats.folder import open_folders
 from trainer.vision.formats.folder_roles import FolderRoles, find_roles, has_classes, plain_splits
+from trainer.vision.formats.image_table import Finder, open_tables
+from trainer.vision.formats.labelled_folder import LabelledFolder
 from trainer.vision.formats.listing import (
     IMAGE_EXTENSIONS,
     entries_in,
@@ -26,22 +35,18 @@ from trainer.vision.formats.listing import (
     image_folders,
     images_in,
 )
-from trainer.vision.formats.naming import only_one, split_in
 from trainer.vision.formats.other_tasks import check_is_for_classes
-from trainer.vision.formats.reading import FOLDERS, Reading
-from trainer.vision.formats.table import Finder, open_tables
-from trainer.vision.formats.table_text import NoListError, read_table
-from trainer.vision.source import SplitOpeners
+from trainer.vision.formats.variables import open_array_files, open_npz
 
 # Each takes the files, the folder that they were found in, and the settings.
 _OPENERS: dict[str, Callable[[Sequence[Path], Path | None, Reading], SplitOpeners]] = {
     "IDX": idx.open_idx,
     "CIFAR": cifar.open_cifar,
-    "npz": npz.open_npz,
-    "NetCDF": netcdf.open_netcdf,
+    "npz": open_npz,
+    "NetCDF": partial(open_array_files, NetcdfFile),
     "Parquet": hugging_face.open_parquet,
     "WebDataset": whole_tars.open_tars,
-    "HDF5": hdf5.open_hdf5,
+    "HDF5": partial(open_array_files, hdf5_file),
 }
 _BY_NAME = {"npz": r"\.npz$", "NetCDF": r"\.(nc[345]?|cdf)$", "Parquet": r"\.parquet$", "HDF5": r"\.(h5|hdf5)$"}
 _BY_START = {"NetCDF": rb"CDF[\x01\x02\x05]|\x89HDF", "Parquet": rb"PAR1", "npz": rb"PK\x03\x04"}
@@ -56,15 +61,15 @@ def open_path(path: Path, config: Reading) -> SplitOpeners:
     on_top = _sets_in(path, 0)
     if "IDX" in on_top:
         return idx.open_idx(on_top["IDX"], path, config)
-    if config.labels == FOLDERS or (config.compat and _were_class_folders(path, config)):
+    if config.labels == FOLDERS or (config.folders_first and _are_class_folders(path, config)):
         return open_folders(FolderRoles([path], plain_splits(path)), config, literally=True)
     roles = find_roles(path, config.known)
     # A stray archive must not take the place of images.
     by_folders = any(has_classes(folders, config.known) for folders in roles.splits.values() or [roles.wrappers[-1:]])
     sets = on_top or ({} if by_folders else _sets_in(path, _MOST_DEPTH))
-    if not (sets or config.is_lenient):
+    if config.checks and not sets:
         check_is_for_classes(path, roles)
-    if found := Described(path, roles, config).open(has_other_data=bool(sets)):
+    if found := LabelledFolder(path, roles, config).open(has_other_data=bool(sets)):
         if unused := [file for files in sets.values() for file in files]:
             _check_is_stray(unused, path, config)
         return found
@@ -82,7 +87,7 @@ def _check_is_stray(files: list[Path], root: Path, config: Reading) -> None:
     """An archive that is far larger than the images beside it is the set, and they are samples of it."""
     size, names = sum(file.stat().st_size for file in files), some_of(file.name for file in files)
     sums = accumulate(stamp_of(os.fsencode(image))[0] for image in images_in(str(root), quickly=True))
-    if not (config.is_lenient or any(_FAR_LARGER * total >= size for total in sums)):
+    if config.checks and not any(_FAR_LARGER * total >= size for total in sums):
         raise UserError(
             f"{root} holds {names}, and far fewer bytes in labelled image files. Name the one that is meant in "
             "data.source, or leave the other out with data.exclude."
@@ -90,8 +95,8 @@ def _check_is_stray(files: list[Path], root: Path, config: Reading) -> None:
     log.warning(f"{root} is read as image files. To use {names}, name it in data.source.")
 
 
-def _were_class_folders(root: Path, config: Reading) -> bool:
-    """To the first release, in which only a table that was named for training won over them."""
+def _are_class_folders(root: Path, config: Reading) -> bool:
+    """Under `data.folders_first`, only a table that is named for training wins over them."""
     for table in (file for file in root.glob("*.[cCtT][sS][vV]") if split_in(file.name) == "train"):
         with suppress(NoListError):
             read_table(table, config)

@@ -1,36 +1,40 @@
 """Finding the images and the labels among the named arrays of .npz, NetCDF and HDF5 files."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from trainer.data.formats.array_file import ArrayFile, Variable
+from trainer.data.formats.naming import LABEL_NAMES, named_as, only_one, plain, split_in, usual, words_of
+from trainer.data.formats.npz import npz_variables
+from trainer.data.labels.parsing import as_text, labels_from_array
+from trainer.data.reading import Reading
+from trainer.data.records import Records, Split, SplitOpeners, UnlabelledError, evenly_spaced
 from trainer.errors import UserError
 from trainer.utils import some_of
-from trainer.vision.formats.naming import IMAGE_NAMES, LABEL_NAMES, named_as, only_one, plain, split_in, usual, words_of
-from trainer.vision.formats.reading import Reading
-from trainer.vision.labels import as_text
-from trainer.vision.source import Source, Split, SplitOpeners, UnlabelledError
+from trainer.vision.formats.arrays import (
+    IMAGE_NAMES,
+    check_shapes,
+    choose_dtype,
+    converted,
+    has_channels_first,
+    source_in_memory,
+    with_channels_last,
+)
+from trainer.vision.source import Source
 
+_SAMPLED_IMAGES, _SAMPLED_VALUES = 256, 1 << 23
+# One read of a run of images beats a read for each, while no more than this many are read for one that is wanted.
+_MOST_READ_FOR_ONE = 2
 _CLASS_LISTS = ("classes", "classnames", "labelnames")
 
 
-@dataclass(frozen=True)
-class Variable:
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-    read: Callable[[], np.ndarray]
-
-    def __str__(self) -> str:
-        return f"{self.path}:{self.name}"
-
-
 # Takes the images, the labels and the class names.
-Build = Callable[[Variable, Variable, list[str] | None], Source]
+Build = Callable[[Variable, Variable, list[str] | None], Records]
 
 
 def open_variables(variables: Sequence[Variable], root: Path | None, config: Reading, build: Build) -> SplitOpeners:
@@ -55,7 +59,7 @@ def _last_word(path: Path) -> str:
     return next((word for word in reversed(words_of(path.stem)) if not split_in(word)), path.stem)
 
 
-def _open(own: list[Variable], shared: list[Variable], config: Reading, build: Build) -> Source:
+def _open(own: list[Variable], shared: list[Variable], config: Reading, build: Build) -> Records:
     if not own:
         raise UserError("The file holds no arrays. Write images and labels into it.")
     # In a pair of files, such as x.h5 and y.h5, both arrays may have one name. The file's then tells them apart.
@@ -91,3 +95,62 @@ def _open(own: list[Variable], shared: list[Variable], config: Reading, build: B
         if plain(name) in beside
     }
     return source
+
+
+class _FileSource(Source):
+    def __init__(
+        self, file: ArrayFile, images: Variable, labels: Variable, names: list[str] | None, config: Reading
+    ) -> None:
+        self._file, self._name, self._where, self._config = file, images.name, str(images), config
+        check_shapes(images.shape, labels.shape, self._where)
+        super().__init__(labels_from_array(labels.read(), self._where, names, config.kind))
+        axes = file.axis_names(images.name)
+        self._channels_first = has_channels_first(images.shape, axes, self._where, config)
+        most = max(1, min(_SAMPLED_IMAGES, _SAMPLED_VALUES // math.prod(images.shape[1:])))
+        self._sampled = evenly_spaced(len(self), most)
+        sample = self._stored(self._sampled)
+        self._shape, self.dtype = sample.shape[1:], choose_dtype(sample, self._where, config)
+
+    def _stored(self, indices: np.ndarray) -> np.ndarray:
+        wanted, places = np.unique(indices, return_inverse=True)
+        first, end = int(wanted[0]), int(wanted[-1]) + 1
+        if end - first <= _MOST_READ_FOR_ONE * len(wanted):
+            images = self._file.rows(self._name, slice(first, end))[indices - first]
+        else:
+            # Given a list, netCDF4 turns evenly spaced rows into a strided read, which goes value by value.
+            images = np.stack([self._file.rows(self._name, row) for row in wanted.tolist()])[places]
+        return with_channels_last(images, self._channels_first)
+
+    def block(self, indices: np.ndarray) -> np.ndarray:
+        places = self.places[indices]
+        return converted(self._stored(places), self.dtype, places, self._where, self._config)
+
+    def row(self, index: int) -> np.ndarray:
+        return self.block(np.array([index]))[0]
+
+    def shape(self, index: int) -> tuple[int, ...]:
+        return self._shape
+
+    def name(self, index: int) -> str:
+        return f"{self._where}[{self.places[index]}]"
+
+    def content(self) -> bytes:
+        return self.block(self._sampled).tobytes()
+
+
+def open_array_files(
+    kind: Callable[[Path], ArrayFile], paths: Sequence[Path], root: Path | None, config: Reading
+) -> SplitOpeners:
+    by_path = {path: kind(path) for path in paths}
+
+    def build(images: Variable, labels: Variable, names: list[str] | None) -> Records:
+        return _FileSource(by_path[images.path], images, labels, names, config)
+
+    return open_variables([variable for file in by_path.values() for variable in file.variables()], root, config, build)
+
+
+def open_npz(files: Sequence[Path], root: Path | None, config: Reading) -> SplitOpeners:
+    def build(images: Variable, labels: Variable, names: list[str] | None) -> Records:
+        return source_in_memory(images.read(), labels.read(), str(images), config, names)
+
+    return open_variables([variable for path in files for variable in npz_variables(path)], root, config, build)

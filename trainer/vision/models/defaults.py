@@ -18,4 +18,4 @@ class InputDefaults:
         assert self.statistics
         mean, std = self.statistics
         recorded = {"image_size": (self.size, self.size), "channels": len(mean), "mean": mean, "std": std}
-        return recorded | {"eval_crop": self.eval_crop, "interpolation": self.interpolation, "pillow_only": False}
+        return recorded | {"eval_crop": self.eval_crop, "interpolation": self.interpolation}

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.config.schema import AugmentConfig
+from trainer.config.images import AugmentConfig
 from trainer.data.loader import Batch, to_device
 from trainer.data.sampler import Request
+from trainer.data.threads import ALONE, LEAST_VALUES_FOR_THREADS, Threads
 from trainer.errors import UserError
 from trainer.utils.seeding import Stream, derive, uniforms
-from trainer.vision.buffers import empty_batch
 from trainer.vision.models.defaults import InputDefaults
-from trainer.vision.threads import ALONE, LEAST_VALUES_FOR_THREADS, Threads
 from trainer.vision.transforms import colour, masks
+from trainer.vision.transforms.buffers import empty_batch
 
 _PRESETS = {
     "none": AugmentConfig(flip=False, pad=0),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainer.errors import UserError
 from trainer.utils.seeding import Stream, derive, uniforms
-from trainer.vision.decode import Box, part_of
+from trainer.vision.decoding.decode import Box, part_of
 
 _CROP_TRIES = 10
 _SLACK = 0.05  # the size before the crop is rounded down, as timm does, but 224 / 0.9656 is still 232
@@ -32,7 +32,7 @@ class Geometry:
     crop_scale: tuple[float, float] | None = None  # the range of a random resized crop's share of the area
     interpolation: str = "bilinear"
     fit: str = "crop"
-    square_crops: bool = False  # at any size, as in the first release
+    square_crops: bool = False  # whatever the shape of the size is
 
     def leaves_unchanged(self, shape: tuple[int, ...]) -> bool:
         return shape == (*self.size, self.channels) and self.crop_scale is None and self.centre_crop in (None, 1)

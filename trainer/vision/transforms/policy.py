@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from trainer.config.schema import AugmentConfig
+from trainer.config.images import AugmentConfig
 from trainer.utils.seeding import Stream, derive
 
 

@@ -1,0 +1,1 @@
+"""Turning stored labels into classes, tags or values, in the same way for every format."""

@@ -1,0 +1,190 @@
+"""The one step from a config and the user's objects to the description of a run. Nothing is written here."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from trainer.backend.base import Backend, Layout
+from trainer.backend.ddp import DdpBackend
+from trainer.backend.sync_batchnorm import check_sync_batchnorm
+from trainer.backend.zero.engine import ZeroBackend
+from trainer.checkpoint.format import RunRecord
+from trainer.checkpoint.objects import EXTRA_STATE
+from trainer.checkpoint.resume import inherited_settings
+from trainer.checkpoint.sources import Weights
+from trainer.config import Config, flattened, updated
+from trainer.config.keys import GIVEN_TO_FIT
+from trainer.config.plan import Plan, make_plan
+from trainer.config.schema import ModelConfig
+from trainer.data import Batch, DataModule
+from trainer.distributed.world import World
+from trainer.engine.callbacks import checked_callbacks
+from trainer.engine.data import open_datasets, open_source
+from trainer.engine.early_stopping import Monitor, choose_monitor
+from trainer.engine.layout import choose_layout
+from trainer.engine.micro_batch import MicroBatchChoice, plan_for_batchnorm
+from trainer.engine.model import prepare_task
+from trainer.engine.objects import UserObjects
+from trainer.engine.optimization import make_optimization, plateau_metrics
+from trainer.engine.record import make_record
+from trainer.engine.splitting import SplitProbe
+from trainer.engine.traits import traits_of
+from trainer.engine.weights import load_start_weights, start_weights
+from trainer.modality import Modality, load_modality, modality_name
+from trainer.models.extra_state import ExtraState
+from trainer.models.probe import PROBE_SAMPLES
+from trainer.optim import Optimization
+from trainer.optim.registry import default_lr
+from trainer.quantize import quantizing_settings
+from trainer.tasks.base import Task
+from trainer.tasks.whole_set import names_and_directions
+from trainer.utils import if_out_of_memory
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """Describes a run in full. Nothing is left on auto, and nothing changes it."""
+
+    config: Config
+    world: World
+    data: DataModule
+    plan: Plan
+    task: Task
+    optimization: Optimization
+    callbacks: list[Any]
+    parameters: int
+    layout: Layout
+    monitor: Monitor | None
+    record: RunRecord
+
+    @property
+    def model(self) -> nn.Module:
+        return self.task.model
+
+    def backend(self, model_everywhere: bool = False) -> Backend:
+        """`model_everywhere` says whether any process but the first has a use for the trained model."""
+        kind: type[Backend] = ZeroBackend if self.layout.strategy.startswith("zero") else DdpBackend
+        if self.layout.strategy == "fsdp":
+            from trainer.backend.fsdp import FsdpBackend  # it takes a second to load
+
+            kind = FsdpBackend
+        if self.config.backend.exact:
+            from trainer.backend.exact.adapters import EXACT
+
+            kind = EXACT[kind]
+        gives_back = model_everywhere or self.world.is_main
+        return kind(self.config, self.layout, self.world, self.plan, self.model, self.optimization, gives_back)
+
+    @property
+    def stateful(self) -> dict[str, Any]:
+        """These are the user's objects whose state is in the checkpoint, by name."""
+        named = {"scheduler": self.optimization.scheduler} | _by_name(self.callbacks)
+        if self.config.checkpoint.extra_state and (extra_state := ExtraState(self.model)):
+            named[EXTRA_STATE] = extra_state
+        return {name: one for name, one in named.items() if hasattr(one, "state_dict")}
+
+
+def resolve_run(
+    requested: Config, objects: UserObjects, world: World, earlier: RunRecord | None = None, trains: bool = True
+) -> RunSpec:
+    """Turns what was asked for into the description of a run. Every process must call this.
+
+    The config changes twice, and only here: by what stored files settle, and by what the data and the model show.
+    The steps in between read it, and return values.
+
+    Args:
+        requested: The config as the user's layers give it.
+        objects: What `fit` was given.
+        world: The processes.
+        earlier: The record of the run that this one would continue.
+        trains: Whether the model will be trained, and not only scored.
+    """
+    modality = load_modality(requested.data.modality)
+    weights = None if earlier else start_weights(requested, world)
+    config = updated(requested, _settled_beforehand(requested, objects, modality, world, earlier, weights, trains))
+
+    with if_out_of_memory("Lower data.resident_mb."):
+        if objects.train_data is None:
+            data = open_source(config, modality, world, objects.model, earlier or weights)
+        else:
+            data = open_datasets(config, objects, world)
+    batch = make_plan(config, len(data.train), 1).batch_size  # a first plan, so that its errors come early
+    examples = data.examples(PROBE_SAMPLES)
+    with if_out_of_memory("The first process builds the whole model. Use a smaller model or data.image_size."):
+        task, probe, layout = prepare_task(config, objects, modality, data, examples, world, trains)
+    model, core = task.model, task.core
+    load_start_weights(config, model, weights, data.classes, probe, modality, world, trains)
+
+    # An automatic micro-batch follows the layout, and the precision must not.
+    samples = batch if requested.train.micro_batch_size == "auto" else requested.train.micro_batch_size
+    layout = choose_layout(config, samples, world, probe, layout, core, earlier)
+    task.place(world.device, layout.precision)
+    has_own_loss = bool(objects.loss or objects.count or config.train.loss or data.has_mappings)
+    split_probe = SplitProbe(data, core, world.device, has_own_loss, objects.collate is not None)
+    plan = MicroBatchChoice(config, world, layout, split_probe, is_resumed=earlier is not None).plan()
+    if trains and not earlier and plan.passes(world.processes) > 1:
+        core.check_can_be_cut(examples[0].on_host)
+    if config.backend.sync_batchnorm:
+        check_sync_batchnorm(model, world, plan)
+    elif plan.micro_batch_size == 1:
+        plan = world.on_main(partial(plan_for_batchnorm, plan, requested.train, model, probe))
+
+    measured = {"train.batch_size": batch, "train.micro_batch_size": plan.micro_batch_size, **data.resolved}
+    measured |= {"backend.precision": layout.precision, "data.modality": modality_name(config.data.modality)}
+    if objects.model is not None and config.model.name == ModelConfig().name:
+        measured["model.name"] = GIVEN_TO_FIT
+    config = updated(config, measured)
+
+    callbacks = checked_callbacks(objects.callbacks)
+    directions = _directions(config, core, probe.outputs, examples[0].on_host, callbacks) if data.val_sets else {}
+    monitor = choose_monitor(config, directions, data.val_sets)
+    watched = plateau_metrics(monitor, [f"val/{start}loss" for start in data.val_sets if "loss" in directions])
+    optimization, described = make_optimization(config, objects, model, probe, plan, watched)
+    described |= {name: type(one).__name__ for name, one in _by_name(callbacks).items()}
+    record = make_record(requested, config, earlier, world, data, task, plan, layout, probe, weights)
+    traits: dict[str, Any] = {}
+    # Measuring calls the user's loss, and one with a state of its own would not go on as in a run that began without.
+    if trains and (not earlier or earlier.traits):
+        lengths = {plan.steps, earlier.steps} if earlier else {plan.steps}
+        traits = traits_of(config, objects, data, core, probe.outputs, optimization, lengths, world)
+    record = record.model_copy(update={"objects": described, "traits": traits})
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return RunSpec(config, world, data, plan, task, optimization, callbacks, parameters, layout, monitor, record)
+
+
+def _settled_beforehand(
+    config: Config,
+    objects: UserObjects,
+    modality: Modality,
+    world: World,
+    earlier: RunRecord | None,
+    weights: Weights | None,
+    trains: bool,
+) -> dict[str, Any]:
+    """Returns the settings that follow from a stored run, from start weights and from other keys."""
+    settings: dict[str, Any] = {"optim.lr": default_lr(config.optim)} if config.optim.lr is None else {}
+    if earlier:
+        settings |= inherited_settings(flattened(config), earlier, world.processes)
+    elif weights and weights.preprocessing and objects.train_data is None:
+        settings |= modality.settings_from_weights(config, weights.preprocessing, trains)
+        if not trains and weights.record and weights.record.config["data.source"] == config.data.source:
+            settings |= weights.record.kept
+    return settings | quantizing_settings(config, objects.model is not None)
+
+
+def _directions(config: Config, task: Task, outputs: Any, batch: Batch, callbacks: list[Any]) -> dict[str, bool | None]:
+    """Returns the name of each validation metric, with whether higher is better if the metric says so."""
+    directions: dict[str, bool | None] = dict.fromkeys(task.val_metrics)
+    directions |= dict.fromkeys(task.derived(dict.fromkeys(task.val_metrics, 0.0)))
+    if task.whole_set:
+        directions |= names_and_directions(task.whole_set, task.val_metrics, task.metric_inputs(outputs, batch))
+    if any(hasattr(one, "on_eval") for one in callbacks) and (best := config.checkpoint.best or "").startswith("val/"):
+        directions.setdefault(best.rpartition("/")[2], None)  # a callback may log it
+    return directions
+
+
+def _by_name(callbacks: list[Any]) -> dict[str, Any]:
+    """Returns the callbacks that have a state. Others may come and go between the starts of a run."""
+    return {f"callback {number}": one for number, one in enumerate(c for c in callbacks if hasattr(c, "state_dict"))}

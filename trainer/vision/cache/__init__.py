@@ -1,1 +1,0 @@
-"""The pack: images kept decoded on the node's disk."""
