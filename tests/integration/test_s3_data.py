@@ -68,7 +68,7 @@ def test_a_later_start_follows_the_store_and_fetches_only_what_changed(bucket, r
         flat(f"set/{path}", value)
     url = upload(bucket, "set", "set")
     upload(bucket, "set", "set-old")
-    for key in ("set/ant/", "set/.hidden/a.bmp"):
+    for key in ("set/", "set/ant/", "set/empty/", "set/.hidden/a.bmp"):
         bucket.put_object(Key=key, Body=b"")
     assert len(opened(url, holdout=0, cache_dir="cache")["train"]) == 4
     shutil.rmtree("set")

@@ -31,6 +31,8 @@ class Relay(ThreadingHTTPServer):
         # "cut" for half of the answer, or a status with its code.
         self.fault = lambda method, path: None
         self.failed, self.largest_body, self.ranges = 0, 0, []
+        # If the buckets have a region, a request that is not signed for it gets the status and code of `redirect`.
+        self.region, self.redirect, self.signatures = None, (301, "PermanentRedirect"), []
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
 
@@ -42,7 +44,9 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.largest_body = max(self.server.largest_body, len(body))
         self.server.ranges.append(self.headers.get("Range"))
-        fault = self.server.fault(self.command, self.path)
+        self.server.signatures.append(signature := self.headers.get("Authorization", ""))
+        is_elsewhere = self.server.region and f"/{self.server.region}/s3/" not in signature
+        fault = self.server.redirect if is_elsewhere else self.server.fault(self.command, self.path)
         self.server.failed += fault is not None
         if fault == "drop":
             self.close_connection = True
@@ -58,6 +62,8 @@ class _Handler(BaseHTTPRequestHandler):
             status, headers, answer = response.status, response.getheaders(), response.read()
             target.close()
         self.send_response_only(status)
+        if is_elsewhere:
+            self.send_header("x-amz-bucket-region", self.server.region)
         for key, value in headers:
             if self.command == "HEAD" or key.lower() not in ("content-length", "transfer-encoding"):
                 self.send_header(key, value)

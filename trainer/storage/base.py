@@ -1,4 +1,4 @@
-"""What a run needs from the place where it is kept."""
+"""The interface to the folder in which a run is kept."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 class Store(ABC):
-    """Names are relative to the folder, with forward slashes. A fault is a TrainerError that names the file."""
+    """A folder of files, whose names are relative to it and use forward slashes. A fault raises a TrainerError."""
 
     location: str
     local_path: Path | None = None
@@ -16,34 +16,35 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, name: str, size: int | None = None) -> bytes | None:
-        """All of it, or its first `size` bytes. None if there is no such file."""
+        """Returns a file's content, or its first `size` bytes. Returns None if there is no such file."""
 
     @abstractmethod
     def entries(self, folder: str = "") -> list[str]:
-        """The files and folders directly inside, sorted. Empty if there is no such folder."""
+        """Returns the sorted names of the files and folders directly in `folder`, or none if it does not exist."""
 
     @abstractmethod
     def write(self, name: str, content: bytes) -> None:
-        """Durably, and all or nothing."""
+        """Writes a file durably, and all or nothing."""
 
     @abstractmethod
     def drafting(self, name: str) -> AbstractContextManager[Path]:
-        """Like `write`, for a file too large for memory: the block writes it to the path that it is given."""
+        """Writes a file that is too large for memory, as `write` does. The block fills the path that it is given."""
 
     @abstractmethod
     def append(self, name: str, content: bytes) -> None:
         """Adds to a file. Only `flush` makes that durable."""
 
     @abstractmethod
-    def flush(self, name: str) -> None: ...
+    def flush(self, name: str) -> None:
+        """Makes durable what has been appended to a file."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """A file, or a folder if it is empty. It need not exist."""
+        """Removes a file or an empty folder, if it exists."""
 
     def without_retries(self) -> "Store":
-        """The same folder, for work that should fail at once."""
+        """Returns the same folder for work that should fail at once."""
         return self
 
     def stop_retrying(self) -> None:  # noqa: B027 (a disk has no retries)
-        """For a run that has failed, and should end soon."""
+        """Makes later requests fail at once, so that a run that has failed ends soon."""

@@ -1,4 +1,4 @@
-"""The node's cache of downloads, copies from object stores, and what is known of each image.
+"""The node's cache holds downloads, copies from object stores, and what is known of each image.
 
 `data.cache_dir` may hold other people's files, under any name. So the cache writes only into entries, which are
 folders named KIND/HASH with a marker inside, and it removes only what `written_in` finds there.
@@ -96,29 +96,42 @@ def hold(folder: Path) -> None:
         with suppress(FileNotFoundError):
             _held[path] = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
             fcntl.flock(_held[path], fcntl.LOCK_SH)
-    with suppress(PermissionError):  # another user's
+    with suppress(PermissionError):  # another user made the marker
         os.utime(path)
 
 
 def hold_if_possible(folder: Path) -> None:
-    """For an entry that is only read, from a cache that may be read-only."""
+    """Holds an entry that is only read. A read-only cache cannot be evicted from, so a failure does no harm."""
     with suppress(OSError):
         if folder.is_dir():
             hold(folder)
 
 
 def release_all() -> None:
+    """Lets every entry that this process holds be evicted."""
     while _held:
         unlock(_held.popitem()[1])
 
 
 def unlock(descriptor: int) -> None:
-    """Closing alone would leave the lock with a forked worker."""
+    """Unlocks and closes a file. Closing alone would leave the lock with a forked worker."""
     fcntl.flock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)
 
 
+@contextmanager
+def flocked(path: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """Locks a marker file, which it creates if need be. With LOCK_NB in `kind` it may raise BlockingIOError."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, kind)
+        yield
+    finally:
+        unlock(descriptor)
+
+
 def is_at(descriptor: int, path: Path) -> bool:
+    """Tells whether an open file is still the one at `path`."""
     with suppress(FileNotFoundError):
         return os.path.samestat(os.fstat(descriptor), path.stat())
     return False

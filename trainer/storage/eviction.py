@@ -1,18 +1,29 @@
-"""Keeping the cache within its limit, by removing what was least recently used and is not in use."""
+"""Keeps the cache within its limit, by removing what was least recently used and is not in use."""
 
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.config.schema import DataConfig
-from trainer.storage.cache import EVICTED, IN_USE, KINDS, LOCK, SHARDS, SIZE, cache_folder, is_entry, unlock, written_in
+from trainer.storage.cache import (
+    EVICTED,
+    IN_USE,
+    KINDS,
+    LOCK,
+    SHARDS,
+    SIZE,
+    cache_folder,
+    flocked,
+    is_entry,
+    written_in,
+)
 from trainer.utils import log
 
 _MOST_FILES_COUNTED_AGAIN = 1000
+_IF_FREE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 @dataclass(frozen=True)
@@ -21,42 +32,31 @@ class Entry:
     bytes: int
     used: float  # Unix seconds
 
-    @contextmanager
-    def _unless_in_use(self) -> Iterator[bool]:
-        descriptor = os.open(self.path / IN_USE, os.O_RDONLY | os.O_CREAT, 0o666)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                yield False
-            else:
-                yield True
-        finally:
-            unlock(descriptor)
-
     @property
     def is_in_use(self) -> bool:
-        with suppress(OSError):
+        try:
             if (self.path / IN_USE).exists():
-                with self._unless_in_use() as is_free:
-                    return not is_free
+                with flocked(self.path / IN_USE, _IF_FREE):
+                    return False
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
         return False
 
     def remove(self) -> bool:
-        with suppress(OSError), self._unless_in_use() as is_free:
-            if is_free:
-                for path in sorted(written_in(self.path), reverse=True):  # what a kill left half removed goes first
-                    _remove(path)
-                for marker in (SIZE, LOCK, IN_USE):
-                    (self.path / marker).unlink(missing_ok=True)
-                with suppress(OSError):  # someone else's file is in it
-                    self.path.rmdir()
-            return is_free
+        """Removes what the cache wrote into the entry, unless a run is using it. Tells whether it did."""
+        with suppress(OSError), flocked(self.path / IN_USE, _IF_FREE):
+            for path in sorted(written_in(self.path), reverse=True):  # what a kill left half removed goes first
+                _remove(path)
+            for marker in (SIZE, LOCK, IN_USE):
+                (self.path / marker).unlink(missing_ok=True)
+            with suppress(OSError):  # someone else's file is in it
+                self.path.rmdir()
+            return True
         return False
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():  # under another name, so that a kill leaves no half of it to be used
+    if path.is_dir():  # it is renamed first, so that a kill leaves no half of it to be used
         shutil.rmtree(path.rename(path.with_name(path.name.removesuffix(EVICTED) + EVICTED)))
     else:
         path.unlink(missing_ok=True)
@@ -92,13 +92,14 @@ def free_bytes(config: DataConfig) -> int:
 
 
 def cache_limit(config: DataConfig, found: list[Entry]) -> int:
+    """Returns the limit in bytes. On auto it is half of what would be free without the entries in `found`."""
     if config.cache_mb != "auto":
         return int(config.cache_mb * 2**20)
     return (free_bytes(config) + sum(entry.bytes for entry in found)) // 2
 
 
 def make_room(config: DataConfig, wanted: int = 0, without: str = "") -> int:
-    """Evicts until `wanted` more bytes fit the limit, if it can. Gives the room that is then left.
+    """Evicts until `wanted` more bytes fit the limit, if it can. Returns the room that is then left.
 
     Entries of the kind that `without` names are neither counted nor removed.
     """

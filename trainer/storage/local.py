@@ -21,6 +21,7 @@ class LocalStore(Store):
 
     @contextmanager
     def explaining(self, action: str, name: str) -> Iterator[None]:
+        """Turns an OSError of the block into a message that names the file and the fix."""
         try:
             yield
         except OSError as error:
@@ -32,8 +33,9 @@ class LocalStore(Store):
             ) from None
 
     def read(self, name: str, size: int | None = None) -> bytes | None:
-        with self.explaining("read", name), suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return _read(self._path / name, size)
+        absent = suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError)
+        with self.explaining("read", name), absent, (self._path / name).open("rb") as file:
+            return file.read(size)
         return None
 
     def entries(self, folder: str = "") -> list[str]:
@@ -73,11 +75,6 @@ class LocalStore(Store):
                 path.unlink(missing_ok=True)
             elif not any(path.iterdir()):
                 path.rmdir()
-
-
-def _read(path: Path, size: int | None) -> bytes:
-    with path.open("rb") as file:
-        return file.read(size)
 
 
 def _sync(path: Path) -> None:

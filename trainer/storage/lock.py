@@ -1,4 +1,4 @@
-"""One live run to a folder. The lock never outlives its process for long, however that ended."""
+"""Lets one live run use a folder at a time. The lock never outlives its process for long, however that ended."""
 
 import errno
 import fcntl
@@ -26,7 +26,7 @@ _SETTLE_SECONDS = 0.5
 
 @contextmanager
 def locked(store: Store, lease_seconds: float) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises if the folder has been lost to another run."""
+    """Locks the folder, and yields a function that raises if another run has taken it over."""
     with ExitStack() as stack:
         if isinstance(store, LocalStore) and _lock_file(store, stack):
             yield lambda: None
@@ -41,13 +41,13 @@ def _in_use(store: Store, holder: str = "") -> UserError:
 
 
 def _lock_file(store: LocalStore, stack: ExitStack) -> bool:
-    """False on a file system that has no locks."""
+    """Takes a file lock until `stack` closes. Returns False on a file system that has no locks."""
     assert store.local_path
     with store.explaining("write", _LOCK):
         store.local_path.mkdir(parents=True, exist_ok=True)
         file = stack.enter_context((store.local_path / _LOCK).open("ab"))
     try:
-        # Not flock: forked loader workers would share that, and keep it after this process was killed.
+        # Forked loader workers would share an flock, and keep it after this process was killed.
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EACCES):
@@ -57,23 +57,23 @@ def _lock_file(store: LocalStore, stack: ExitStack) -> bool:
 
 
 class _Lease:
-    """A file that its holder keeps rewriting. Others watch it for change, so no two clocks need agree."""
+    """A lease is a file that its holder keeps rewriting. Others watch it for change, so no two clocks need agree."""
 
     def __init__(self, store: Store, seconds: float) -> None:
         self._store, self._seconds = store, seconds
         process = {"host": socket.gethostname(), "pid": os.getpid(), "space": namespace_id("pid")}
-        self._own = {"token": secrets.token_hex(8), **process}
+        self._identity = {"token": secrets.token_hex(8), **process}
         self._wait_until_free()
         self._renew(store)
         time.sleep(_SETTLE_SECONDS)  # of two runs that start together, the later write wins
-        if not self._is_own(store):
+        if not self._is_held(store):
             raise _in_use(store)
         self._released = threading.Event()
-        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
         self._thread.start()
 
     def check(self) -> None:
-        if not self._is_own(self._store):
+        if not self._is_held(self._store):
             raise RunError(f"Another run has taken over {self._store.location}, so this one stops without saving.")
 
     def release(self) -> None:
@@ -81,12 +81,12 @@ class _Lease:
         self._thread.join()
         store = self._store.without_retries()
         with suppress(TrainerError):  # it then runs out by itself
-            if self._is_own(store):
+            if self._is_held(store):
                 store.remove(_LEASE)
 
     def _wait_until_free(self) -> None:
-        seen = _holder(self._store)
-        if not seen or _has_ended(seen):
+        holder = _holder(self._store)
+        if not holder or _has_ended(holder):
             return
         log.info(
             f"Waiting up to {self._seconds:g} s to see whether the run that holds {self._store.location} is alive."
@@ -96,22 +96,22 @@ class _Lease:
             time.sleep(min(1, self._seconds / _RENEWALS_A_LEASE))
             if not (now := _holder(self._store)):
                 return
-            if now != seen:
+            if now != holder:
                 raise _in_use(self._store, f" (process {now.get('pid')} on {now.get('host')})")
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         store = self._store.without_retries()
         while not self._released.wait(self._seconds / _RENEWALS_A_LEASE):
             with suppress(TrainerError):  # a fault that lasts is reported by the next save
-                if not self._is_own(store):
+                if not self._is_held(store):
                     return
                 self._renew(store)
 
     def _renew(self, store: Store) -> None:
-        store.write(_LEASE, json.dumps(self._own | {"renewed": time.time()}).encode())
+        store.write(_LEASE, json.dumps(self._identity | {"renewed": time.time()}).encode())
 
-    def _is_own(self, store: Store) -> bool:
-        return _holder(store).get("token") == self._own["token"]
+    def _is_held(self, store: Store) -> bool:
+        return _holder(store).get("token") == self._identity["token"]
 
 
 def _holder(store: Store) -> dict[str, Any]:

@@ -1,49 +1,31 @@
-"""What the object stores have in common: they cannot append, and have no local path to write to."""
+"""A folder in S3, Google Cloud Storage or Azure Blob Storage."""
 
-import io
 import tempfile
 import threading
-from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import Self
 
 from trainer.errors import RunError
 from trainer.storage.base import Store
+from trainer.storage.connections import split_url
+from trainer.storage.objects import ObjectClient, StoredObject
 
-SCHEMES = ("s3://", "gs://", "az://")
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0  # between the tries of a request
-
-
-class StoredObject(NamedTuple):
-    key: str
-    size: int
-    etag: str
+__all__ = ["RemoteStore", "StoredObject"]
 
 
 class RemoteStore(Store):
     def __init__(self, url: str, retry_seconds: float) -> None:
-        self.location, self._retry_seconds = url.rstrip("/"), retry_seconds
-        # A growing file is kept here and sent whole.
+        root, self._prefix = split_url(url)
+        self.location, self._client = url.rstrip("/"), ObjectClient(root, retry_seconds)
+        # An object cannot be appended to, so a growing file is kept here and sent whole.
         self._growing: dict[str, bytearray] = {}
         self._guard = threading.Lock()
 
-    @abstractmethod
-    def endpoint(self) -> str:
-        """What tells this store from another with a bucket of the same name."""
-
-    @abstractmethod
-    def objects(self, prefix: str) -> Iterator[StoredObject]:
-        """For a store that is a whole bucket: those whose keys begin so, sorted."""
-
-    @abstractmethod
-    def download(self, found: StoredObject, path: Path) -> None:
-        """Goes on from what `path` has of this version."""
-
-    @abstractmethod
-    def _upload(self, name: str, file: BinaryIO) -> None: ...
+    def _key(self, name: str) -> str:
+        return f"{self._prefix}/{name}".strip("/")
 
     def without_retries(self) -> Self:
         impatient = copy(self)
@@ -51,10 +33,24 @@ class RemoteStore(Store):
         return impatient
 
     def stop_retrying(self) -> None:
-        self._retry_seconds = 0
+        self._client = copy(self._client)
+        self._client.retry_seconds = 0
+
+    def read(self, name: str, size: int | None = None) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return self._client.content(self._key(name), size)
+        return None
+
+    def entries(self, folder: str = "") -> list[str]:
+        key = self._key(folder)
+        return sorted({child.rpartition("/")[2] for child in self._client.children(key) if child != key})
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._client.attempt("remove", key := self._key(name), lambda store: store.delete(key))
 
     def write(self, name: str, content: bytes) -> None:
-        self._upload(name, io.BytesIO(content))
+        self._client.upload(self._key(name), content)
         with self._guard:
             self._growing.pop(name, None)
 
@@ -66,10 +62,9 @@ class RemoteStore(Store):
                 yield draft
             except OSError as error:
                 raise RunError(
-                    f"Cannot prepare {name} in {folder}: {error.strerror}. Free space, or set TMPDIR."
+                    f"Cannot prepare {name} in {folder}: {error.strerror}. Free some space, or set TMPDIR."
                 ) from None
-            with draft.open("rb") as file:
-                self._upload(name, file)
+            self._client.upload(self._key(name), draft)
 
     def append(self, name: str, content: bytes) -> None:
         with self._guard:
@@ -81,4 +76,4 @@ class RemoteStore(Store):
         with self._guard:
             content = bytes(self._growing.get(name, b""))
         if content:
-            self._upload(name, io.BytesIO(content))
+            self._client.upload(self._key(name), content)
