@@ -18,7 +18,10 @@ for name in [
     )
 ]:
     del os.environ[name]
-os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", PYTHONPATH=str(Path(__file__).parent))
+os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+# New interpreters find `support` and `sitecustomize` in this folder, and the same trainer as this process does.
+_inherited = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(Path(__file__).parent), *_inherited]))
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 os.environ.update(NO_GCE_CHECK="true")
@@ -36,6 +39,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 # The tests that need a hub start their own, and name it to a new process.
 os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "download: downloads a model, and so is exempt from the network guard")
+    config.pluginmanager.import_plugin("support.network_guard")
 
 
 @pytest.fixture(autouse=True, scope="session")

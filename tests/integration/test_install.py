@@ -29,7 +29,8 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_package_trains_from_a_shipped_config(repository, tmp_path, route):
+def test_an_installed_package_trains_from_a_shipped_config(repository, tmp_path, route, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")  # it may name the checkout
     requirement = f"git+{repository.as_uri()}"
     if route == "wheel":
         succeed("-m", "build", "--outdir", tmp_path / "dist", repository, program=[sys.executable])
