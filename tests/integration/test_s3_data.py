@@ -1,5 +1,6 @@
 """Data under s3://."""
 
+import os
 import shutil
 import threading
 import time
@@ -97,3 +98,12 @@ def test_passing_faults_are_retried_and_an_empty_location_is_named(bucket, relay
     assert len(opened(f"{url}/")["train"]) == 24 and relay.failed == 3
     with pytest.raises(UserError, match="There is nothing at"):
         opened(f"{url}/se")
+
+
+def test_a_missing_bucket_and_a_key_that_would_lead_out_of_the_cache_are_named(bucket, relay):
+    with pytest.raises(UserError, match=r"s3://absent-bucket/set.* Check the bucket"):
+        opened("s3://absent-bucket/set")
+    if "TRAINER_TEST_S3_PORT" not in os.environ:  # SeaweedFS stores no such key
+        bucket.put_object(Key="set/../../../a.png", Body=b"x")
+        with pytest.raises(UserError, match=r"set/\.\./\.\./\.\./a\.png.*Rename it"):
+            opened(f"s3://{bucket.name}/set")

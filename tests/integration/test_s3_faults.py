@@ -1,12 +1,16 @@
 """What the store does about a slow, broken or refusing service."""
 
 import os
+import ssl
+import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import pytest
 
+from support.nodes import need
+from support.s3 import Relay
 from trainer import RunError, UserError
 from trainer.config.schema import DataConfig
 from trainer.storage import connections, objects, open_store
@@ -135,6 +139,37 @@ def test_a_profile_gives_the_keys_the_region_and_the_endpoint_and_is_read_again_
         patch.setenv("AWS_PROFILE", "absent")
         with pytest.raises(UserError, match=r"profile \(absent\) could not be found"):
             open_store(f"s3://{bucket.name}", 0)
+
+
+def test_a_private_authority_is_trusted_by_aws_ca_bundle(bucket, s3_port, monkeypatch):
+    need("openssl")
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out own.pem -subj /CN=tests"
+    extensions = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    subprocess.run(f"{request} {extensions}".split(), check=True, capture_output=True)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain("own.pem", "key.pem")
+    with Relay(s3_port, tls) as relay:
+        relay.region = "eu-north-1"
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://127.0.0.1:{relay.server_port}")
+        with pytest.raises(UserError, match=r"certificate.*AWS_CA_BUNDLE"):
+            open_store(f"s3://{bucket.name}", 30).write("a", b"x")
+        monkeypatch.setenv("AWS_CA_BUNDLE", "own.pem")
+        open_store(f"s3://{bucket.name}", 0).write("a", bytes(2 << 20))
+        relay.shutdown()
+    assert bucket.Object("a").content_length == 2 << 20
+
+
+def test_a_profile_may_put_the_bucket_into_the_host_name(relay, monkeypatch):
+    """The relay acts as a proxy here, and so sees the whole URL without a look-up of its host."""
+    Path("config").write_text("[default]\ns3 =\n  addressing_style = virtual\n")
+    monkeypatch.setenv("http_proxy", os.environ["AWS_ENDPOINT_URL"])
+    monkeypatch.setenv("HTTP_PROXY", os.environ["AWS_ENDPOINT_URL"])
+    for name, value in {"AWS_CONFIG_FILE": "config", "AWS_ENDPOINT_URL": "http://localhost:1"}.items():
+        monkeypatch.setenv(name, value)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name)
+    asked = []
+    relay.fault = lambda method, path: asked.append(path) or (404, "NoSuchKey")
+    assert open_store("s3://photos/run", 0).read("a") is None and asked == ["http://photos.localhost:1/run/a"]
 
 
 def test_keys_in_the_environment_need_no_extra(bucket, monkeypatch):

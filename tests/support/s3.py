@@ -24,8 +24,10 @@ def s3_server():
 class Relay(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, port):
+    def __init__(self, port, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.target = port
         # Takes a method and a path. Gives None to pass the request on, a status to answer with, "drop",
         # "cut" for half of the answer, or a status with its code.

@@ -116,6 +116,9 @@ class ObjectClient:
         fix = CHECK_THE_SETTINGS.get(scheme, CHECK_THE_URL)
         if isinstance(error, InvalidPathError | ValueError):
             return UserError(f"{problem} A key cannot hold //, /./, /../ or a control character. Rename it.")
+        if "InvalidCertificate" in str(error):
+            bundle = "AWS_CA_BUNDLE" if scheme == "s3" else "SSL_CERT_FILE"
+            return UserError(f"{problem} The server's certificate is not trusted. Name its authority in {bundle}.")
         if scheme == "s3" and re.search(_EXPIRED, reason):
             return RunError(
                 f"{problem} The session token has expired or is not valid. "
