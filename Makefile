@@ -12,9 +12,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[all]"
-# s3fs has fixed botocore's version. Left to find the boto3 that fits it, pip would try dozens.
-	$(BIN)/pip install --quiet --editable ".[dev]" "boto3<=$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')"
+	$(BIN)/pip install --quiet --editable ".[dev]"
 	$(BIN)/python -m compileall -q trainer
 	touch $@
 

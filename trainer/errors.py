@@ -18,6 +18,10 @@ class UserError(TrainerError):
     exit_status = 2
 
 
+class MissingExtraError(UserError):
+    """A package is missing. That is no fault of the file that needs it, which must not be left out as unreadable."""
+
+
 class RunError(TrainerError):
     """A fault while running, whose cause is known."""
 

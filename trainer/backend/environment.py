@@ -19,7 +19,7 @@ from trainer.utils import first_line, usable_cores, usable_memory
 
 _PACKAGES = (
     *("portable-trainer", "torch", "torchvision", "accelerate", "deepspeed", "timm"),
-    *("datasets", "wandb", "numpy", "pillow", "netCDF4", "s3fs", "onnxruntime", "torchao"),
+    *("datasets", "wandb", "numpy", "pillow", "netCDF4", "obstore", "onnxruntime", "torchao"),
 )
 _WORKS = "yes"
 

@@ -1,5 +1,6 @@
 """`trainer data show`: the first samples of a run, as its model would get them."""
 
+from trainer.utils.extras import require
 import math
 import textwrap
 import warnings
@@ -30,6 +31,7 @@ _SHOWN_DEVIATIONS = 3  # of float data, which has no black and white of its own
 
 
 def show_data(config: Config, split: Split, count: int, out: Path) -> None:
+    require("`trainer data show`", "matplotlib")
     check_images(config, "show")
     weights = read_weights(config.model.weights, config.run.retry_seconds) if config.model.weights else None
     recorded, earlier = (weights.preprocessing, weights.split) if weights else (None, None)

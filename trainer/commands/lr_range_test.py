@@ -1,5 +1,6 @@
 """`trainer profile --lr`: the one loop at a rising learning rate (Smith, 2017). Nothing of a run is written."""
 
+from trainer.utils.extras import require
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -37,6 +38,7 @@ _TITLE = "Learning-rate range test"
 
 def range_test(config: Config, steps: int, plot: Path) -> dict[str, Any]:
     """Its learning rates are values of `optim.lr`: other groups and `lr_batch_size` follow as in a run."""
+    require("`trainer profile --lr`", "matplotlib")
     if config.quantize.mode == "calibration":
         raise UserError("Calibration trains nothing, and so has no learning rate. Remove quantize.mode.")
     config = updated(config, for_steps(steps) | {"log.every_steps": 1, "schedule": {}, "ema": {}})

@@ -1,5 +1,6 @@
 """From a location to its splits: a path, a pattern, a store's URL, a set on the hub, or a name."""
 
+from trainer.data.remote_copy import copy_from_store
 import glob
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -47,9 +48,7 @@ def _explaining(location: str) -> Iterator[None]:
 def _open(location: str, key: str, reading: Reading) -> SplitOpeners:
     path, formats = Path(location).expanduser(), reading.formats
     if location.startswith(SCHEMES):
-        from trainer.vision.formats.remote_copy import copy_from_store
-
-        return formats.open_path(copy_from_store(location, reading, reading.retry_seconds), reading)
+        return formats.open_path(copy_from_store(location, reading), reading)
     if "://" in location and not location.startswith(hugging_face.PREFIX):
         raise UserError(
             f"{key}={location}: a web server is read only as a stream of .tar or .parquet shards, and other "

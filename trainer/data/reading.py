@@ -1,5 +1,6 @@
 """What a reader is given: the settings, and what the modality knows of its own files."""
 
+from trainer.storage.objects import ObjectClient, StoredObject
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -42,6 +43,10 @@ class Formats(ABC):
 
     def open_named(self, name: str, reading: "Reading") -> SplitOpeners:
         raise NotImplementedError
+
+    def companions(self, client: ObjectClient, key: str, local: Path, reading: "Reading") -> list[StoredObject]:
+        """Returns the objects in a store that a single file is of no use without. `local` is that file's copy."""
+        return []
 
     def is_sample(self, content: bytes) -> bool:
         """Tells whether a cell of bytes holds a sample."""

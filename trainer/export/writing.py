@@ -1,5 +1,6 @@
 """From a trained model to a file of either format."""
 
+from trainer.utils.extras import require
 import math
 from collections.abc import Iterator
 from contextlib import closing
@@ -38,6 +39,7 @@ def write_file(settings: EvalSettings, classifier: Classifier, kind: str, path: 
     split, modality = settings.trained.split, settings.trained.modality_name
     metadata = metadata_for(classes, preprocessing.model_dump(), bool(int8), split, target, modality)
     if kind == "onnx":
+        require("Exporting to ONNX", "onnx", "onnxscript", "onnxruntime")
         from trainer.export.onnx_file import write
     else:
         from trainer.export.pt2_file import write

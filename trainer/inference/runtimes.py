@@ -1,5 +1,6 @@
 """Exported files, loaded in their own runtimes."""
 
+from trainer.utils.extras import require
 import json
 import logging
 import warnings
@@ -79,6 +80,7 @@ def open_export(path: Path, kind: str) -> Exported:
 
 
 def onnx_session(path: Path, optimized_copy: Path | None = None) -> Any:
+    require("Running an ONNX file", "onnxruntime")
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -124,6 +126,7 @@ def _open_pt2(path: Path) -> tuple[Callable[[Tensor], Tensor], Mapping[str, str]
 
 def load_torchao() -> None:
     """It registers the quantized operators, and reports on GPU kernels that are of no use here."""
+    require("An int8 .pt2 file", "torchao")
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -138,12 +141,14 @@ def load_torchao() -> None:
 
 
 def is_export(path: Path) -> bool:
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    with suppress(BadZipFile, DecodeError, ValueError):
+    with suppress(BadZipFile, ValueError):
         if is_zipfile(path):
             return _pt2_metadata(path).get("producer") == "portable-trainer"
-        properties = onnx.load(path, "protobuf", load_external_data=False).metadata_props
-        return any((item.key, item.value) == ("producer", "portable-trainer") for item in properties)
+        require(f"Telling whether {path} is an earlier export", "onnx")
+        import onnx
+        from google.protobuf.message import DecodeError
+
+        with suppress(DecodeError):
+            properties = onnx.load(path, "protobuf", load_external_data=False).metadata_props
+            return any((item.key, item.value) == ("producer", "portable-trainer") for item in properties)
     return False

@@ -1,5 +1,6 @@
 """HDF5, with the samples and the labels in one file or in a pair."""
 
+from trainer.utils.extras import require
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from trainer.data.formats.netcdf import NetcdfFile
 
 class _Hdf5File(ArrayFile):
     def open(self, path: Path) -> Any:
+        require("Reading HDF5", "h5py")
         import h5py
 
         return h5py.File(path, "r")

@@ -1,5 +1,6 @@
 """Sets that Hugging Face's `datasets` loads: from the hub, Parquet, `save_to_disk` folders and WebDataset tars."""
 
+from trainer.utils.extras import require
 import glob
 import json
 import re
@@ -134,6 +135,7 @@ def _open_dataset(dataset: Any, where: str, folder: Path, config: Reading) -> Re
 
 @contextmanager
 def _datasets(problem: str, advice: str, local: bool = True) -> Iterator[Any]:
+    require("Reading Parquet, tar shards or a Hugging Face set", "datasets")
     import datasets
 
     counts, quiet = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, datasets.are_progress_bars_disabled()

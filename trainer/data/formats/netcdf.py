@@ -1,5 +1,6 @@
 """NetCDF classic, CDF-5 and NetCDF-4."""
 
+from trainer.utils.extras import require
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from trainer.data.formats.netcdf_header import check_length
 
 class NetcdfFile(ArrayFile):
     def open(self, path: Path) -> Any:
+        require("Reading NetCDF", "netCDF4")
         import netCDF4
 
         return netCDF4.Dataset(path)

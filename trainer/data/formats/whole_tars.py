@@ -1,5 +1,6 @@
 """WebDataset tars as a source that is read whole. The samples stay in the tars, which are unzipped first if need be."""
 
+from trainer.utils.extras import require
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -67,6 +68,7 @@ def _open(shards: list[Path], config: Reading) -> Records:
         work.advance()
     if not places:
         raise UserError(f"{title_of(shards)} holds no samples. Write or fetch the set again.")
+    require("Reading tar shards whole", "datasets")
     from trainer.data.formats.arrow_columns import labels_from_values
 
     found = labels_from_values({name: values[name] for name in labels}, title_of(shards), config)

@@ -21,7 +21,7 @@ from trainer.data.stream.shards import OpenShard, Shard, ShardReader
 from trainer.data.targets import Kind
 from trainer.errors import UserError
 from trainer.storage.cache import CacheError, entry_folder, hold_if_possible, locked_cache, short_hash
-from trainer.storage.remote import StoredObject
+from trainer.storage.objects import StoredObject
 from trainer.utils import ProgressLog, atomic_write, log
 
 T = TypeVar("T")

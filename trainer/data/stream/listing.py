@@ -19,7 +19,7 @@ from trainer.storage.cache import cache_folder
 from trainer.storage.connections import split_url
 from trainer.storage.eviction import entries, free_bytes
 from trainer.storage.objects import CHECK_THE_URL, ObjectClient
-from trainer.storage.remote import StoredObject
+from trainer.storage.objects import StoredObject
 from trainer.utils import first_line, some_of
 
 _SHARD = re.compile(r"\.(tar|tar\.gz|tgz|parquet)$", re.IGNORECASE)
@@ -39,11 +39,11 @@ def shards_to_stream(location: str, config: Reading) -> Listing | None:
     if not (must := config.stream is True or has_no_other_reader) and config.stream is False:
         return None
     try:
-        listing = _listed(location, config, config.retry_seconds if must else 0, is_pattern, must)
-    except TrainerError:
+        listing = _listed(location, config, is_pattern, must)
+    except UserError:
         if must:
             raise
-        return None  # whatever reads it whole meets the same fault, and retries or names it
+        return None  # a location that cannot be listed may still be read whole, and that reader names any fault
     if listing is None or must:
         return listing
     # Read whole, it is fetched and then copied to Arrow's format.
@@ -55,8 +55,8 @@ def shards_to_stream(location: str, config: Reading) -> Listing | None:
     return listing if needed > free + sum(entry.bytes for entry in entries(cache_folder(config))) else None
 
 
-def _listed(location: str, config: Reading, retry_seconds: float, is_pattern: bool, must: bool) -> Listing | None:
-    path = Path(location).expanduser()
+def _listed(location: str, config: Reading, is_pattern: bool, must: bool) -> Listing | None:
+    path, retry_seconds = Path(location).expanduser(), config.retry_seconds
     if hugging_face.may_be_on_the_hub(location) and not (path.exists() or is_pattern):
         client, found, folder = _on_the_hub(location, config, retry_seconds)
     elif "://" not in location:

@@ -1,5 +1,6 @@
 """Reading a Parquet file's row groups from a store, by their byte ranges."""
 
+from trainer.utils.extras import require
 import io
 import threading
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from trainer.data.reading import Reading
 from trainer.data.stream.labels import only_field
 from trainer.errors import UserError
 from trainer.storage.objects import ObjectClient
-from trainer.storage.remote import StoredObject
+from trainer.storage.objects import StoredObject
 from trainer.utils import first_line, some_of
 
 _FOOTER = 1 << 14  # most are smaller, and then take one request
@@ -50,6 +51,7 @@ class _Ranges(io.RawIOBase):
 
 class ParquetShard:
     def __init__(self, client: ObjectClient, found: StoredObject, cancel: threading.Event | None = None) -> None:
+        require("Streaming Parquet", "pyarrow")
         from pyarrow import BufferReader, parquet
 
         self._client, self._found, self._cancel, self._where = client, found, cancel, client.locate(found.key)

@@ -25,7 +25,7 @@ from trainer.data.stream.shards import OpenShard, Shard, ShardReader
 from trainer.errors import UserError
 from trainer.storage.cache import SHARDS, cache_folder, entry_folder, short_hash
 from trainer.storage.eviction import cache_limit, entries, make_room
-from trainer.storage.remote import StoredObject
+from trainer.storage.objects import StoredObject
 from trainer.storage.shard_cache import ShardCache
 from trainer.utils import log
 from trainer.utils.seeding import Stream, derive, permutation

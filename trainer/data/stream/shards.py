@@ -18,7 +18,7 @@ from trainer.data.stream.parquet import ParquetShard
 from trainer.errors import UserError
 from trainer.storage.cache import unlock
 from trainer.storage.objects import ObjectClient
-from trainer.storage.remote import StoredObject
+from trainer.storage.objects import StoredObject
 from trainer.storage.shard_cache import ShardCache
 
 T = TypeVar("T")

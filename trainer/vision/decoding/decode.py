@@ -1,5 +1,6 @@
 """The one decoder, for every source and for prediction. The content decides the format, never the name."""
 
+from trainer.errors import MissingExtraError
 import errno
 import io
 import re
@@ -259,7 +260,7 @@ def _explaining(file: Encoded, name: str | None) -> Iterator[None]:
     name = name or (file if isinstance(file, str) else "given as bytes")
     try:
         yield
-    except MemoryError:
+    except (MemoryError, MissingExtraError):
         raise
     except Exception as error:  # each reader fails in ways of its own
         if getattr(error, "errno", None) in _NOT_THE_FILE:

@@ -1,5 +1,6 @@
 """The images that Pillow would cut to 8 bits or to three channels: TIFFs of measurements, and 16-bit PNGs."""
 
+from trainer.utils.extras import require
 import io
 import logging
 import math
@@ -42,6 +43,7 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 def read_tiff(file: str | bytes, with_pixels: bool) -> tuple[Header, np.ndarray | None] | None:
     """Height x width x bands, upright, with any alpha last. None for an ordinary picture."""
+    require("Reading a TIFF", "tifffile", "imagecodecs")
     import tifffile
 
     with tifffile.TiffFile(file if isinstance(file, str) else io.BytesIO(file)) as tiff:
@@ -85,6 +87,7 @@ def _axes(series: Any) -> tuple[tuple[Any, ...], list[int]]:
 
 
 def read_png(content: bytes) -> np.ndarray:
+    require("Reading a 16-bit colour PNG", "imagecodecs")
     import imagecodecs
 
     return np.atleast_3d(imagecodecs.png_decode(content))

@@ -1,5 +1,6 @@
 """Images, as the `Formats` that the data layer asks."""
 
+from trainer.vision.formats.companions import companions
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +34,7 @@ class ImageFormats(Formats):
     set_names = (downloads.DIGITS, *downloads.NAMED_SETS)
     column_names = (*IMAGE_NAMES, "path", "filepath", "file", "filename", "imagepath")
     extensions, stream_class = IMAGE_EXTENSIONS, StreamedSource
+    companions = staticmethod(companions)
 
     def __init__(
         self,

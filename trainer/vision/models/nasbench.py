@@ -1,5 +1,6 @@
 """The networks of NAS-Bench-101 (Ying et al., 2019)."""
 
+from trainer.utils.extras import require
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ def nasbench101(
         raise ValueError("name the cell in one way: by matrix and ops, by hash, or by rank")
     cell, entry = _EXAMPLE if matrix is None or ops is None else Cell.of(matrix, ops), None
     if table is not None:
+        require("Reading the NAS-Bench-101 table", "google_crc32c")
         from trainer.vision.models.nasbench_table import Table
 
         entries = Table.read(Path(table).expanduser(), cache)
