@@ -22,6 +22,18 @@ _ADDRESS = "TESTS_FORK_SERVER"
 _FIRST_ENVIRONMENT = dict(os.environ)  # before any test has changed it
 _PRELOADED = ["torch._dynamo", "torchvision", "wandb", "trainer.cli", "trainer.engine.run", "trainer.vision.modality"]
 _PRELOADED += ["trainer.backend.fsdp", "trainer.commands.verify.layouts", "support.groups", "support.faults"]
+_PRELOADED += ["support.runs", "pytest", "jinja2", "numpy.ma", "s3fs"]
+# DeepSpeed imports this in each process's first step, and torch's compiler with it.
+_FOR_ZERO = ["deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer"]
+# Each list is preloaded only if a collected test has imported its key, so that a single file still starts quickly.
+_IF_IN_USE = {
+    "transformers": [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "distilbert")],
+    "peft": ["peft"],
+    "torchmetrics": ["torchmetrics"],
+    "datasets": ["datasets"],
+    "sklearn": ["sklearn.metrics", "sklearn.model_selection"],
+    "timm": ["timm"],
+}
 
 
 class ForkedPython(subprocess.Popen):
@@ -73,14 +85,15 @@ def _server():
 def _own_server():
     folder = tempfile.TemporaryDirectory()
     address = f"{folder.name}/socket"
-    command = [sys.executable, "-c", f"from support.forks import serve; serve({address!r})"]
+    in_use = [name for library, names in _IF_IN_USE.items() if library in sys.modules for name in names]
+    command = [sys.executable, "-c", f"from support.forks import serve; serve({address!r}, {in_use})"]
     server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_FIRST_ENVIRONMENT, cwd="/")
     assert server.stdout.readline() == b"ready\n"
     atexit.register(lambda: (server.communicate(), folder.cleanup()))
     return address
 
 
-def serve(address):
+def serve(address, in_use):
     gc.disable()
     for name in _PRELOADED:
         importlib.import_module(name)
@@ -88,8 +101,10 @@ def serve(address):
 
     from trainer.backend.zero.setup import load_deepspeed
 
-    if not torch.cuda.device_count():  # it binds to a kind of device at its import
+    if not torch.cuda.device_count():  # these look for a device at their import, which a fork would not survive
         load_deepspeed(torch.device("cpu"))
+        for name in _FOR_ZERO + in_use:
+            importlib.import_module(name)
     fork_spawned_processes()
     gc.freeze()  # DeepSpeed collects garbage many times in a run
     gc.enable()
