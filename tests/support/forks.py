@@ -94,6 +94,7 @@ def _own_server():
 
 
 def serve(address, in_use):
+    _take_turns()
     gc.disable()
     for name in _PRELOADED:
         importlib.import_module(name)
@@ -115,6 +116,16 @@ def serve(address, in_use):
             server.collect_children()
     atexit._run_exitfuncs()
     os._exit(0)
+
+
+def _take_turns():
+    """Keeps a thread that wakes from taking the core of a running one, in this process and those that it starts.
+
+    Gloo's network thread would otherwise interrupt the thread that holds its lock, and then spin on that lock.
+    """
+    if hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):  # a sandbox may refuse it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
