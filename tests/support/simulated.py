@@ -4,14 +4,15 @@ It is a check of where tensors are, and says nothing of CUDA. A process keeps it
 Its tensors view the host's memory under another device's name, so views, strides and gloo work as they are.
 """
 
+import inspect
 import traceback
 from contextlib import nullcontext
 from functools import partial
+from itertools import islice
 
 import torch
 import torch.distributed as dist
 from torch._C import DispatchKey
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 NAME = "sim"
@@ -47,8 +48,18 @@ class _Module(_DummyBackendModule):
 
 
 def _note_wait():
-    frames = [frame for frame in traceback.extract_stack() if frame.filename != __file__][-3:]
-    waits.append(" < ".join(f"{frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in reversed(frames)))
+    places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
+    innermost = islice((place for place in places if place[0] != __file__), 3)
+    waits.append(" < ".join(f"{file.rpartition('/')[2]}:{line}" for file, line in innermost))
+
+
+def _mapped(function, value):
+    """Every operation passes through here, where torch's own `tree_map` would cost more than the operation."""
+    if type(value) in (list, tuple):
+        return type(value)([_mapped(function, item) for item in value])
+    if type(value) is dict:
+        return {key: _mapped(function, item) for key, item in value.items()}
+    return function(value)
 
 
 def _is_ours(value):
@@ -78,7 +89,8 @@ def _on_host(value):
 
 
 def _compute(operation, *args, **kwargs):
-    name, given = operation._schema.name.removeprefix("aten::"), tree_leaves((args, kwargs))
+    name, given = operation._schema.name.removeprefix("aten::"), []
+    _mapped(given.append, (args, kwargs))
     strays = [t for t in given if isinstance(t, torch.Tensor) and t.is_cpu and t.ndim]
     if strays and not (name in _TAKING_HOST_INDICES and _is_ours(args[0])):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found {NAME} and cpu")
@@ -86,7 +98,7 @@ def _compute(operation, *args, **kwargs):
     if name in _WAITING or masks:
         _note_wait()
     hosts = {id(value): _on_host(value) for value in given}
-    args, kwargs = tree_map(lambda value: hosts[id(value)], (args, kwargs))
+    args, kwargs = _mapped(lambda value: hosts[id(value)], (args, kwargs))
     results = operation(*args, **kwargs)
     inputs = {id(hosts[id(value)]): value for value in given if isinstance(value, torch.Tensor)}
 
@@ -97,7 +109,7 @@ def _compute(operation, *args, **kwargs):
             return _on_device(result)
         return own if (own.shape, own.stride()) == (result.shape, result.stride()) else _on_device(result, own)
 
-    return tree_map(back, results)
+    return _mapped(back, results)
 
 
 def _copy(source, target, non_blocking=False):
@@ -141,7 +153,7 @@ def install():
 
 
 def _through_gloo(collective, *args, **kwargs):
-    return collective(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+    return collective(*_mapped(_on_host, args), **_mapped(_on_host, kwargs))
 
 
 def install_for_deepspeed(device):
