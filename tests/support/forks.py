@@ -22,7 +22,7 @@ _ADDRESS = "TESTS_FORK_SERVER"
 _FIRST_ENVIRONMENT = dict(os.environ)  # before any test has changed it
 _PRELOADED = ["torch._dynamo", "torchvision", "wandb", "trainer.cli", "trainer.engine.run", "trainer.vision.modality"]
 _PRELOADED += ["trainer.backend.fsdp", "trainer.commands.verify.layouts", "support.groups", "support.faults"]
-_PRELOADED += ["support.runs", "pytest", "jinja2", "numpy.ma", "s3fs"]
+_PRELOADED += ["support.runs", "pytest", "jinja2", "numpy.ma"]
 # DeepSpeed imports this in each process's first step, and torch's compiler with it.
 _FOR_ZERO = ["deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer"]
 # Each list is preloaded only if a collected test has imported its key, so that a single file still starts quickly.

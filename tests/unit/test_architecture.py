@@ -29,5 +29,4 @@ def test_every_required_package_is_imported():
     modules, owners = re.findall(r"^ *(?:from|import) (\w+)", source, re.MULTILINE), packages_distributions()
     used = {canonical(owner) for module in modules for owner in owners.get(module, ())}
     required = set(map(canonical, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]))
-    # torch's ONNX exporter imports the first, and only a C library of the second is loaded.
-    assert required - used - {"deepspeed"} == {"onnxscript", "turbojpeg"}
+    assert required - used - {"deepspeed"} == {"turbojpeg"}  # only its C library is loaded

@@ -1,6 +1,5 @@
 """`trainer data show`: the first samples of a run, as its model would get them."""
 
-from trainer.utils.extras import require
 import math
 import textwrap
 import warnings
@@ -21,6 +20,7 @@ from trainer.data.splits.opening import open_splits
 from trainer.data.targets import label_text
 from trainer.errors import UserError
 from trainer.utils import log, printable, usable_cores, writing_output
+from trainer.utils.extras import require
 from trainer.vision.formats.images import ImageFormats, check_images
 from trainer.vision.models import input_defaults
 from trainer.vision.module import prepare_images

@@ -1,6 +1,5 @@
 """`trainer profile --lr`: the one loop at a rising learning rate (Smith, 2017). Nothing of a run is written."""
 
-from trainer.utils.extras import require
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +26,7 @@ from trainer.optim.schedule import lr_factor
 from trainer.optim.schedulers import Scheduler
 from trainer.tracking.reporter import Reporter
 from trainer.utils import if_out_of_memory, writing_output
+from trainer.utils.extras import require
 
 _LOWEST, _HIGHEST = 1e-6, 10.0
 _DIVERGED = 4  # times the first loss

@@ -1,6 +1,5 @@
 """From a location to its splits: a path, a pattern, a store's URL, a set on the hub, or a name."""
 
-from trainer.data.remote_copy import copy_from_store
 import glob
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from trainer.data.labels.kinds import as_kind
 from trainer.data.labels.spellings import unify_spellings
 from trainer.data.reading import Reading
 from trainer.data.records import Records, SplitOpeners
+from trainer.data.remote_copy import copy_from_store
 from trainer.data.stream.listing import shards_to_stream
 from trainer.data.stream.records import open_streams
 from trainer.errors import UserError

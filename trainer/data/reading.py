@@ -1,6 +1,5 @@
 """What a reader is given: the settings, and what the modality knows of its own files."""
 
-from trainer.storage.objects import ObjectClient, StoredObject
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from trainer.data.formats.naming import only_one
 from trainer.data.records import ArrayRecords, Labels, Records, Split, SplitOpeners
 from trainer.data.unreadable import Unreadable
 from trainer.errors import UserError
+from trainer.storage.objects import ObjectClient, StoredObject
 
 FOLDERS = "folders"  # as data.labels, it makes every folder a class, whatever its name and any table say
 

@@ -35,5 +35,3 @@ def data_below(client: ObjectClient, folder: str) -> list[StoredObject]:
     """Returns the files below a folder, without hidden ones and other clutter."""
     files = files_below(client, folder)
     return [one for one in files if not any(map(is_clutter, one.key.removeprefix(folder).lstrip("/").split("/")))]
-
-

@@ -1,6 +1,5 @@
 """From a trained model to a file of either format."""
 
-from trainer.utils.extras import require
 import math
 from collections.abc import Iterator
 from contextlib import closing
@@ -21,6 +20,7 @@ from trainer.models.calling import logits_of
 from trainer.models.probe import Trial
 from trainer.models.units import in_own_units
 from trainer.utils import log
+from trainer.utils.extras import require
 from trainer.utils.seeding import Stream, derive, permutation
 
 _CALIBRATION_BATCH = 32

@@ -1,6 +1,5 @@
 """Exported files, loaded in their own runtimes."""
 
-from trainer.utils.extras import require
 import json
 import logging
 import warnings
@@ -19,6 +18,7 @@ from trainer.data.splits.holdout import SplitRecord
 from trainer.data.targets import Target
 from trainer.errors import UserError
 from trainer.utils import first_line
+from trainer.utils.extras import require
 
 SUFFIXES = {".onnx": "onnx", ".pt2": "pt2"}
 EXPORT_VERSION = 2

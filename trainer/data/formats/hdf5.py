@@ -1,6 +1,5 @@
 """HDF5, with the samples and the labels in one file or in a pair."""
 
-from trainer.utils.extras import require
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 from trainer.data.formats.array_file import ArrayFile, Variable
 from trainer.data.formats.limits import check_fits_memory
 from trainer.data.formats.netcdf import NetcdfFile
+from trainer.utils.extras import require
 
 
 class _Hdf5File(ArrayFile):

@@ -1,6 +1,5 @@
 """Sets that Hugging Face's `datasets` loads: from the hub, Parquet, `save_to_disk` folders and WebDataset tars."""
 
-from trainer.utils.extras import require
 import glob
 import json
 import re
@@ -20,6 +19,7 @@ from trainer.data.records import Records, SplitOpeners
 from trainer.errors import TrainerError, UserError
 from trainer.storage.cache import entry_folder, locked_cache
 from trainer.utils import first_line, log, some_of
+from trainer.utils.extras import require
 
 PREFIX = "hf://"
 

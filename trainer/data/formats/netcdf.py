@@ -1,6 +1,5 @@
 """NetCDF classic, CDF-5 and NetCDF-4."""
 
-from trainer.utils.extras import require
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,6 +11,7 @@ import numpy as np
 from trainer.data.formats.array_file import ArrayFile, Variable
 from trainer.data.formats.limits import check_fits_memory
 from trainer.data.formats.netcdf_header import check_length
+from trainer.utils.extras import require
 
 
 class NetcdfFile(ArrayFile):

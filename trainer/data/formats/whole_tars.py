@@ -1,6 +1,5 @@
 """WebDataset tars as a source that is read whole. The samples stay in the tars, which are unzipped first if need be."""
 
-from trainer.utils.extras import require
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from trainer.data.reading import Reading
 from trainer.data.records import Records, SplitOpeners
 from trainer.errors import UserError
 from trainer.utils import ProgressLog
+from trainer.utils.extras import require
 
 
 class _Members(Blobs):

@@ -13,13 +13,12 @@ from trainer.data.formats.exclusion import is_left_out, is_left_out_below
 from trainer.data.formats.naming import expanded, files_by_split, is_clutter, split_in
 from trainer.data.reading import Reading
 from trainer.data.records import Split
-from trainer.errors import TrainerError, UserError
+from trainer.errors import UserError
 from trainer.storage import SCHEMES
 from trainer.storage.cache import cache_folder
 from trainer.storage.connections import split_url
 from trainer.storage.eviction import entries, free_bytes
-from trainer.storage.objects import CHECK_THE_URL, ObjectClient
-from trainer.storage.objects import StoredObject
+from trainer.storage.objects import CHECK_THE_URL, ObjectClient, StoredObject
 from trainer.utils import first_line, some_of
 
 _SHARD = re.compile(r"\.(tar|tar\.gz|tgz|parquet)$", re.IGNORECASE)

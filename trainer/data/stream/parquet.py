@@ -1,6 +1,5 @@
 """Reading a Parquet file's row groups from a store, by their byte ranges."""
 
-from trainer.utils.extras import require
 import io
 import threading
 from collections.abc import Iterator
@@ -14,9 +13,9 @@ from trainer.data.formats.webdataset import Fields
 from trainer.data.reading import Reading
 from trainer.data.stream.labels import only_field
 from trainer.errors import UserError
-from trainer.storage.objects import ObjectClient
-from trainer.storage.objects import StoredObject
+from trainer.storage.objects import ObjectClient, StoredObject
 from trainer.utils import first_line, some_of
+from trainer.utils.extras import require
 
 _FOOTER = 1 << 14  # most are smaller, and then take one request
 

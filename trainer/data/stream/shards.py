@@ -17,8 +17,7 @@ from trainer.data.reading import Reading
 from trainer.data.stream.parquet import ParquetShard
 from trainer.errors import UserError
 from trainer.storage.cache import unlock
-from trainer.storage.objects import ObjectClient
-from trainer.storage.objects import StoredObject
+from trainer.storage.objects import ObjectClient, StoredObject
 from trainer.storage.shard_cache import ShardCache
 
 T = TypeVar("T")

@@ -1,6 +1,5 @@
 """The one decoder, for every source and for prediction. The content decides the format, never the name."""
 
-from trainer.errors import MissingExtraError
 import errno
 import io
 import re
@@ -17,7 +16,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from trainer.data.files import Encoded
 from trainer.data.unreadable import UnreadableError
-from trainer.errors import RunError
+from trainer.errors import MissingExtraError, RunError
 from trainer.utils import first_line
 from trainer.vision.decoding import jpeg_region, raster
 from trainer.vision.decoding.raster import MOST_PIXELS

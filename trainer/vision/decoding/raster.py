@@ -1,12 +1,13 @@
 """The images that Pillow would cut to 8 bits or to three channels: TIFFs of measurements, and 16-bit PNGs."""
 
-from trainer.utils.extras import require
 import io
 import logging
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from trainer.utils.extras import require
 
 MOST_PIXELS = 120_000_000  # in one image. A file that declares more is refused before the memory is asked for
 MOST_VALUES = 4 * MOST_PIXELS  # over all its channels

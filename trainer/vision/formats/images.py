@@ -1,6 +1,5 @@
 """Images, as the `Formats` that the data layer asks."""
 
-from trainer.vision.formats.companions import companions
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -25,6 +24,7 @@ from trainer.vision.decoding.shrinking import Shrinking
 from trainer.vision.encoded import EncodedSource, StreamedSource
 from trainer.vision.formats import downloads, recognise
 from trainer.vision.formats.arrays import IMAGE_NAMES, as_images
+from trainer.vision.formats.companions import companions
 from trainer.vision.formats.listing import IMAGE_EXTENSIONS
 from trainer.vision.source import ArraySource, Source
 

@@ -1,6 +1,5 @@
 """The networks of NAS-Bench-101 (Ying et al., 2019)."""
 
-from trainer.utils.extras import require
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.utils.extras import require
 from trainer.vision.models.nasbench_cell import Cell
 
 _EXAMPLE = Cell.of(
