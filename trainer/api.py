@@ -120,7 +120,7 @@ def load(
     model: "nn.Module | str | None" = None,
     device: "str | torch.device" = "cpu",
 ) -> "Classifier | Ensemble":
-    """A trained model with its classes and preprocessing. It needs no DeepSpeed and no process group.
+    """Loads a trained model with its classes and preprocessing. It needs no DeepSpeed and no process group.
 
     Args:
         run: A run, a checkpoint, a .safetensors, .onnx or .pt2 file, or a pretrained model's name.
@@ -182,12 +182,12 @@ def _run(config: Config, objects: UserObjects, model_everywhere: bool = False) -
 
 
 def run_for_summary(config: Config) -> dict[str, Any]:
-    """Without the model, so that a process that only starts others stays small."""
+    """Trains without returning the model, so that a process that only starts others stays small."""
     return _run(config, UserObjects()).summary
 
 
 def _settle(config: Config, objects: UserObjects) -> tuple[Config, int]:
-    """The config with a folder, and the number of processes to start here."""
+    """Returns the config with a folder, and the number of processes to start here."""
     if not config.task.factory:  # its objects are checked where they are made
         objects.check(config)
     sweep, trial = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")

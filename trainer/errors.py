@@ -27,7 +27,7 @@ class RunError(TrainerError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """By the text, because PyTorch's allocators for the CPU and MPS raise a plain RuntimeError."""
+    """Goes by the text, because PyTorch's allocators for the CPU and MPS raise a plain RuntimeError."""
     pattern = "can't allocate memory|Cannot allocate memory|not enough memory|out of memory|std::bad_alloc"
     return isinstance(error, MemoryError) or re.search(pattern, str(error)) is not None
 

@@ -38,7 +38,7 @@ class Preprocessor(Protocol):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of one sample, as the model takes it."""
+        """Returns the shape of one sample, as the model takes it."""
 
     def model_dump(self) -> dict[str, Any]: ...
 

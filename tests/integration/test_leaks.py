@@ -136,7 +136,7 @@ def test_weights_that_trained_on_everything_get_no_hold_out_of_it(keys):
 
 
 @pytest.mark.parametrize(
-    ("kind", "column", "earlier"), [("copies", None, "data.rules=3"), ("alike", "case", "data.group=none")]
+    ("kind", "column", "earlier"), [("copies", None, "data.split_by=position"), ("alike", "case", "data.group=none")]
 )
 def test_a_start_from_a_run_whose_hold_out_leaked_keeps_only_its_unseen_images(kind, column, earlier):
     source = write("table", samples := noise(kind), column)
@@ -194,10 +194,3 @@ def test_local_shards_that_are_written_again_at_the_same_sizes_do_not_get_the_ol
     write("tar", samples[::-1])
     second = trainer.fit(BRIEFLY, settings, "model.weights=first", "optim.lr=0", "run.dir=second").summary
     assert is_chance(second) and second["val_top1"] == first["val_top1"]
-
-
-def test_folds_that_an_earlier_release_began_are_finished_by_its_rules():
-    settings = [*BRIEFLY, write("folders", noise("copies")), "data.folds=3"]
-    unbroken = trainer.fit(settings, "data.rules=3", "run.dir=unbroken").summary
-    shutil.copytree("unbroken/fold-0", "run/fold-0")
-    assert trainer.fit(settings, "run.dir=run").summary["folds"] == unbroken["folds"]

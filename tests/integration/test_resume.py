@@ -352,6 +352,7 @@ def test_a_stored_version_3_run_resumes_with_its_shared_weights_scheduler_and_ca
     [
         *(("run-v3-sets", own, f"run-v3-{name}") for name, own in stored_sets.VERSION_3.items()),
         ("run-v4", stored_sets.VERSION_4, "run-v4"),
+        ("run-v5", stored_sets.VERSION_4, "run-v4"),
     ],
 )
 def test_the_same_command_finds_a_stored_run_and_reads_its_data_as_it_began(messages, stored, settings, unbroken):
@@ -362,3 +363,16 @@ def test_the_same_command_finds_a_stored_run_and_reads_its_data_as_it_began(mess
     assert difference(load_file(ROOT / f"tests/stored/{unbroken}-unbroken.safetensors"), result.dir) < 1e-6
     assert answer("eval", result.dir)["val_loss"] == pytest.approx(result.summary["val_loss"])
     assert trainer.fit(settings).summary == result.summary
+
+
+def test_folds_that_version_3_began_are_finished_by_its_rules():
+    stored_sets.write_sets()
+    shutil.copytree(ROOT / "tests/stored/run-v3-folds", "run")
+    trainer.fit(stored_sets.FOLDS, "run.dir=run")
+    assert difference(load_file(ROOT / "tests/stored/run-v3-folds-unbroken.safetensors"), "run/fold-2") < 1e-6
+
+
+def test_a_new_run_from_the_config_yaml_of_version_3_gives_that_releases_weights():
+    """It has BatchNorm, augmentation, accumulation and a hold-out."""
+    result = trainer.fit(ROOT / "tests/stored/config-v3.yaml", "run.dir=run")
+    assert difference(load_file(ROOT / "tests/stored/config-v3-unbroken.safetensors"), result.dir) < 1e-6

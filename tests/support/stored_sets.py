@@ -1,4 +1,4 @@
-"""The sets of tests/stored/run-v3-sets and run-v4, which must stay as they are."""
+"""The sets of tests/stored/run-v3-sets, run-v3-folds, run-v4 and run-v5, which must stay as they are."""
 
 import io
 import struct
@@ -15,6 +15,7 @@ VERSION_3 = {
     "table": [*_COMMON, "data.source=set/train.csv"],
     "stream": [*_COMMON, "data.source=set/shards", "data.stream=true"],
 }
+FOLDS = [*_COMMON, "data.source=set/labelled.csv", "data.folds=3"]
 VERSION_4 = [*_COMMON, "data.source=set/labelled.csv"]
 
 

@@ -155,7 +155,7 @@ class Backend(ABC):
 
     @contextmanager
     def full_model(self) -> Iterator[nn.Module]:
-        """The model as a plain module with whole weights, to read. Every process must enter this."""
+        """Yields a plain module with whole weights, which is only to be read. Every process must enter this."""
         self._reshard()
         weights = {parameter: self._whole(name) for name, parameter in self.parameters.items()}
         versions = [values._version for values in weights.values()]
@@ -185,7 +185,7 @@ class Backend(ABC):
             return convert_to_fp32(call_model(model, inputs, self.layout.channels_last))
 
     def _see_graph(self, graph: set[Any]) -> None:
-        """Before the first backward pass."""
+        """Looks at the loss's graph before the first backward pass."""
         refuse_sparse(graph)
 
     def backward(self, loss: Tensor, micro_batch: MicroBatch) -> None:
@@ -233,7 +233,7 @@ class Backend(ABC):
 
     @property
     def is_replica(self) -> bool:
-        """Whether processes of a lower rank hold the same shards."""
+        """Tells whether processes of a lower rank hold the same shards."""
         return self.world.rank >= (self.config.backend.shard_size or self.world.processes)
 
     def _own_shards(self) -> Iterator[tuple[str, nn.Parameter, Shard]]:
@@ -243,11 +243,11 @@ class Backend(ABC):
                 yield name, parameter, shard
 
     def parameter_shards(self) -> dict[str, Shard]:
-        """This process's, not copied. Together the processes hold each value exactly once."""
+        """Returns this process's shards, not copied. Together the processes hold each value exactly once."""
         return {name: shard for name, _, shard in self._own_shards()}
 
     def frozen_checksums(self) -> dict[str, int]:
-        """Of this process's part of each frozen weight. A model may change one itself, as a momentum encoder does."""
+        """Sums this process's part of each frozen weight. A model may change one, as a momentum encoder does."""
         own = {name: shard.values for name, shard in self.parameter_shards().items() if name in self._frozen}
         kinds = {1: torch.int8, 2: torch.int16}
         return {name: int(v.flatten().view(kinds.get(v.itemsize, torch.int32)).sum()) for name, v in own.items()}

@@ -82,7 +82,7 @@ class StepBuffers:
             self.load(self.mean_of({name: own[name] for name in self._shared}))
 
     def whole(self) -> dict[str, Tensor]:
-        """A copy of the run's buffers: the mean over all micro-batches. Every process must call this."""
+        """Returns a copy of the buffers, as the mean over all micro-batches. Every process must call this."""
         return self.mean_of(self.local())
 
     def mean_of(self, own: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from trainer.utils import first_line, log
 
 @contextmanager
 def compiled(model: nn.Module, mode: bool | str) -> Iterator[None]:
-    """In place, so that the model keeps its names, and its wrappers their hooks."""
+    """Compiles in place, so that the model keeps its names, and its wrappers their hooks."""
     from torch._inductor import list_mode_options
 
     log.info("The first step compiles the model, which can take minutes.")

@@ -60,7 +60,7 @@ class Ema:
         return {name: self._values[name] for name in self._buffers.finite}
 
     def copy(self, is_main: bool, is_replica: bool) -> dict[str, Shard]:
-        """This process's shards of the whole average. Every process must call this."""
+        """Returns this process's shards of the whole average. Every process must call this."""
         buffers = self._buffers.mean_of(self.own_buffers())
         copies = {name: Shard.copy_of(value) for name, value in buffers.items() if is_main}
         for name, shard in self._shards().items():

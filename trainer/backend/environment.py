@@ -61,7 +61,7 @@ def describe(device: torch.device, try_deepspeed: bool) -> dict[str, dict[str, A
 
 
 def numerics(device: torch.device) -> dict[str, Any]:
-    """What decides which kernels run."""
+    """Returns what decides which kernels run."""
     if device.type == "cuda":
         kind = {"device": torch.cuda.get_device_name(device), "cudnn": torch.backends.cudnn.version()}
     else:

@@ -47,7 +47,7 @@ class FsdpBackend(Backend):
             self.whole_tensors.locate(self._trained_shards(), self.world.device)
 
     def _shard(self) -> None:
-        """A unit at a time, from the first process's values."""
+        """Shards one unit at a time, from the first process's values."""
         device = self.world.device
         backend, types = self.config.backend, {"fp32": None, "bf16": torch.bfloat16}
         self._shard_size = backend.shard_size or self.world.processes
@@ -124,7 +124,7 @@ class FsdpBackend(Backend):
                 yield parameter.grad
 
     def _counted_gradients(self) -> list[Tensor]:
-        """Those that no process of a lower rank has too."""
+        """Returns the gradients that no process of a lower rank has too."""
         counted = [p for p in self._trained if (not self.is_replica if p in self._sharded else self.world.is_main)]
         return [parameter.grad for parameter in counted if parameter.grad is not None]
 
@@ -176,7 +176,7 @@ class FsdpBackend(Backend):
 
 @cache
 def _mesh(everyone: Any, device_type: str, shard_size: int, timeout: timedelta) -> DeviceMesh:
-    """Made by hand, because the mesh's own groups would not have the run's timeout."""
+    """Makes the mesh by hand, because its own groups would not have the run's timeout."""
     if shard_size == everyone.size():
         return DeviceMesh.from_group(everyone, device_type)
     ranks = torch.arange(everyone.size()).view(-1, shard_size)

@@ -29,7 +29,7 @@ def dense_embeddings(model: nn.Module) -> Iterator[None]:
 
 
 def graph_of(outputs: Any) -> set[Any]:
-    """The nodes that a backward pass would run."""
+    """Returns the nodes that a backward pass would run."""
     waiting = [leaf.grad_fn for leaf in tree_leaves([outputs, logits_of(outputs)]) if isinstance(leaf, Tensor)]
     nodes = set()
     while waiting:
@@ -46,12 +46,12 @@ def refuse_sparse(graph: set[Any]) -> None:
 
 
 def is_reentrant(graph: set[Any]) -> bool:
-    """Whether it has reentrant activation checkpointing, which hides parameters from DDP."""
+    """Tells whether the graph has reentrant activation checkpointing, which hides parameters from DDP."""
     return any(type(node).__name__ == "CheckpointFunctionBackward" for node in graph)
 
 
 def average_gradients(parameters: Sequence[nn.Parameter], processes: int) -> None:
-    """What DDP does during the backward pass. A parameter that no process used keeps no gradient."""
+    """Does what DDP does during the backward pass. A parameter that no process used keeps no gradient."""
     used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32, device=parameters[0].device)
     dist.all_reduce(used)
     for parameter, count in zip(parameters, used.tolist(), strict=True):
@@ -62,7 +62,7 @@ def average_gradients(parameters: Sequence[nn.Parameter], processes: int) -> Non
 
 
 def without_nans(loss: Tensor) -> None:
-    """For a mean of no terms, which has the weight 0. Its backward pass may divide that by 0."""
+    """Guards a mean of no terms, which has the weight 0. Its backward pass may divide that by 0."""
 
     def cleaned(gradients: tuple[Tensor | None, ...], _incoming: Any) -> tuple[Tensor | None, ...]:
         return tuple(None if gradient is None else gradient.nan_to_num(0, 0, 0) for gradient in gradients)
@@ -73,7 +73,7 @@ def without_nans(loss: Tensor) -> None:
 
 
 def squared_norm(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
-    """For the log. In fp32, as clipping has it, a large tensor's norm is off in the fifth digit, by how it is cut."""
+    """Returns the squared norm for the log. In fp32, it would be off in the fifth digit, by how a tensor is cut."""
     dtype = torch.float32 if device.type == "mps" else torch.float64
     norms = (
         torch._foreach_norm(list(gradients), 2, dtype) if gradients else [torch.zeros((), dtype=dtype, device=device)]

@@ -62,7 +62,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: of tensors on a GPU, and otherwise of the whole process."""
+    """Returns the most bytes that were in use: by tensors on a GPU, and otherwise by the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if device.type == "mps":  # it keeps no peak, but its allocator gives nothing back
@@ -79,5 +79,5 @@ def peak_flops(config: BackendConfig, device: torch.device) -> float | None:
 
 
 def channels_last_pays(device: torch.device, precision: str) -> bool:
-    """For a model with convolutions. cuDNN gains from it on tensor cores."""
+    """Tells whether a model with convolutions gains from it, as it does in cuDNN on tensor cores."""
     return device.type == "cpu" or (device.type == "cuda" and precision != "fp32")

@@ -25,7 +25,7 @@ class ModelSnapshot:
 
     @contextmanager
     def plain(self, weights: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
-        """The model as it came, for a while, with these values in place of its parameters."""
+        """Yields the model as it came, with these values in place of its parameters."""
         modules = [(owner, kind, saved) for owner, kind, saved in self._saved if isinstance(owner, nn.Module)]
         now = [(module, type(module), dict(vars(module))) for module, *_ in modules]
         stand_ins = {own: nn.Parameter(values, own.requires_grad) for own, values in weights.items()}

@@ -60,11 +60,11 @@ class WholeTensorOptimizer:
                 self.load_optimizer_state(name, key, value)
 
     def _owner(self, name: str, rank: int) -> int:
-        """The process that updates what `rank` holds of a tensor."""
+        """Returns the process that updates what `rank` holds of a tensor."""
         return rank if name in self._uncut else rank - rank % self._shard_size + self._owners[name]
 
     def _speaks_for(self, name: str) -> bool:
-        """True on one process, where several have the same state."""
+        """Tells whether this is the one process that stands for all that have the same state."""
         return self._owner(name, 0) == self._world.rank
 
     @torch.no_grad()
@@ -112,7 +112,7 @@ class WholeTensorOptimizer:
             place.copy_(values)
 
     def _lamb_clipping(self) -> Tensor:
-        """The divisor of timm's LAMB, which clips by the norm of all tensors' gradients."""
+        """Returns the divisor of timm's LAMB, which clips by the norm of all tensors' gradients."""
         weights = [self._weights[name] for name in self._used]
         norms = torch.zeros(len(weights), dtype=weights[0].dtype, device=self._world.device)
         own = {row: weights[row].grad for row, name in enumerate(self._used) if self._speaks_for(name)}
@@ -131,7 +131,7 @@ class WholeTensorOptimizer:
 
 
 def _balanced(sizes: Mapping[str, int], processes: int) -> dict[str, int]:
-    """The largest tensor first, each to the process that has least."""
+    """Hands out the tensors from the largest down, each to the process that has least."""
     loads, owners = [0] * processes, {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         owners[name] = loads.index(min(loads))

@@ -35,7 +35,7 @@ _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
 def is_foreign(store: Store, name: str, kind: str | None = None) -> bool:
-    """Whether a file is there that no run wrote. `kind` is the name that runs give it, if this is another."""
+    """Tells whether a file is there that no run wrote. `kind` is the name that runs give it, if this is another."""
     kind, size = kind or name.rpartition("/")[2], None
     if kind in (WEIGHTS, EMA_WEIGHTS, SCORES):
         size = 8 + min(int.from_bytes(store.read(name, 8) or b"", "little"), _MOST_HEADER_BYTES)

@@ -41,12 +41,12 @@ class StoredRun:
 
     @property
     def resume_record(self) -> RunRecord | None:
-        """The record, if the run got far enough to have anything to lose."""
+        """Returns the record, if the run got far enough to have anything to lose."""
         return self.record if self.checkpoint or self.summary else None
 
 
 def peek(folder: RunFolder, with_ema: bool) -> StoredRun | None:
-    """What can be known without the lock: that the folder is new, or holds a finished run. Else None."""
+    """Tells without the lock that the folder is new, or holds a finished run. Otherwise it returns None."""
     check_folder(store := folder.store, with_ema)
     if not (entries := set(store.entries())) & {RECORD, CHECKPOINTS}:
         return StoredRun()
@@ -201,6 +201,6 @@ def hint_at_a_shorter_run(folder: Path, new: RunRecord) -> None:
 
 
 def _state_kind(record: RunRecord) -> tuple[Any, ...]:
-    """Equal if the optimizer keeps the same tensors."""
+    """Returns a value that two optimizers share if they keep the same tensors."""
     config, own = record.config, record.objects.get("optimizer", "").partition(" ")[0]
     return (own,) if own else (config["optim.name"], bool(config["optim.momentum"]), config.get("optim.args", {}))

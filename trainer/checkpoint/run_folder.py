@@ -90,7 +90,7 @@ class RunFolder:
         return summary if summary and isinstance(summary.get("steps"), int) else None
 
     def fold_names(self) -> list[str]:
-        """Empty unless this is the folder of several folds."""
+        """Returns the names of the folds, or none if this is the folder of a single run."""
         marker = self.read_json(FOLDS) or {}
         return list(map(str, marker.get("folds", ()))) if marker.get("producer") == "portable-trainer" else []
 

@@ -22,7 +22,7 @@ from trainer.storage import Store
 
 
 def copy_state(backend: Backend, constant: Collection[str] = (), are_stored: bool = False) -> ShardCopies:
-    """This process's shards. `constant` are the weights that a run stores once. Every process must call this."""
+    """Copies this process's shards. A run stores the `constant` weights once. Every process must call this."""
     world, buffers = backend.world, backend.buffers
     weights = backend.parameter_shards().items()
     copies = {
@@ -86,7 +86,7 @@ def load_objects(objects: Mapping[str, Any], store: Store, manifest: Manifest, w
 
 
 def gather_ema(backend: Backend) -> dict[str, Tensor]:
-    """The moving average on the first process, and nothing on the others. Every process must call this."""
+    """Returns the moving average on the first process, and nothing on the others. Every process must call this."""
     parts = backend.ema.copy(backend.world.is_main, backend.is_replica) if backend.ema else {}
     copies = {(EMA, name): part for name, part in parts.items()}
     spreads = locate(copies, backend.world)

@@ -43,7 +43,7 @@ class CheckpointStore:
         self.store = store
 
     def steps(self) -> list[int]:
-        """Of every checkpoint folder, complete or not, oldest first."""
+        """Returns the step of every checkpoint folder, complete or not, oldest first."""
         names = (re.fullmatch(r"step-(\d{8,})", name) for name in self.store.entries(CHECKPOINTS))
         return sorted(int(match[1]) for match in names if match)
 
@@ -54,7 +54,7 @@ class CheckpointStore:
         return list(filter(self.is_complete, self.steps()))
 
     def bests(self, steps: Iterable[int]) -> dict[tuple[str, str], Best]:
-        """The latest of these checkpoints that was the best, for each metric and mode that the run has watched."""
+        """Returns the latest of these checkpoints that was the best, for each metric and mode that was watched."""
         found = {}
         for step in sorted(steps):
             with suppress(DamagedError):

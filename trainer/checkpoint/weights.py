@@ -68,7 +68,7 @@ def apply_weights(model: nn.Module, weights: Weights, classes: list[str] | None,
 
 @torch.no_grad()
 def load_exactly(model: nn.Module, weights: Weights) -> None:
-    """For a model that is not trained further, and so is of no use with a part missing."""
+    """Loads every weight or raises, since a model that is not trained further is of no use with a part missing."""
     targets = own_tensors(model)
     offered = _unwrapped(weights.tensors, targets)
     for name, tensor in targets.items():

@@ -137,7 +137,7 @@ class Writer:
 
 
 def _who_shares(store: Store, folder: str, world: World) -> list[int]:
-    """The ranks that see what the first process writes, and whose own writing it sees. Equal paths prove nothing."""
+    """Returns the ranks that see the first process's files, and it theirs. Equal paths prove nothing."""
     if world.processes == 1:
         return [0]
     names = world.all_gather(f"{folder}/probe-{secrets.token_hex(16)}")
@@ -157,7 +157,7 @@ def _who_shares(store: Store, folder: str, world: World) -> list[int]:
 
 
 def _rounds(spreads: Mapping[Key, Spread], writers: Sequence[int]) -> Iterator[dict[int, tuple[int, list[Key]]]]:
-    """The files that are written side by side: by the writer's rank, a file's number in its section and its tensors."""
+    """Groups the files that are written side by side. Each writer's rank maps to a file's number and tensors."""
     files: dict[int, tuple[int, list[Key]]] = {}
     numbers = Counter[str]()
     for keys in _grouped(spreads):

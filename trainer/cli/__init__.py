@@ -54,7 +54,7 @@ def _waits_to_report() -> bool:
 
 
 def _as_overrides(words: list[str]) -> list[str]:
-    """The flags of the deepspeed launcher, and the --key=value of `wandb agent`, as key=value."""
+    """Turns the flags of the deepspeed launcher, and the --key=value of `wandb agent`, into key=value."""
     kept, files = without_deepspeed_flags(words)
     for place, word in enumerate(kept):
         # No option of a command has a dot in its name, is the seed, or takes a mapping.

@@ -91,7 +91,7 @@ def write_grid(images: np.ndarray, captions: Sequence[str], path: Path) -> None:
 
 
 def _is_a_grid(path: Path) -> bool:
-    """By its maker and its size, which the grids of every release have."""
+    """Knows a grid by its maker and its size, which the grids of every release have."""
     with suppress(UnidentifiedImageError, Image.DecompressionBombError), Image.open(path) as image:
         cells = image.width / (_CELL_INCHES * _DOTS_AN_INCH), image.height / ((_CELL_INCHES + 0.3) * _DOTS_AN_INCH)
         whole = all(abs(count - round(count)) < 0.01 for count in cells) and cells[0] < _COLUMNS + 0.5

@@ -113,7 +113,7 @@ def _rows(models: Ensemble, predictions: Iterable[Prediction]) -> Iterator[list[
 
 
 def _write_json(models: Ensemble, predictions: Iterable[Prediction], out: TextIO) -> None:
-    """One array, with an image on each line."""
+    """Writes one array, with a sample on each line."""
     separator = "["
     for one in predictions:
         found: dict[str, Any]

@@ -40,7 +40,7 @@ def write_report(locations: Sequence[str], out: str | None) -> str:
 
 
 def _read(location: str) -> list[Run]:
-    """The run, and any folds that it has."""
+    """Reads the run, and any folds that it has."""
     folder = RunFolder(store := open_store(location, RETRY_SECONDS))
     if folds := folder.fold_names():
         [first] = _read(folder.fold_location(folds[0]))

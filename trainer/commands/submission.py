@@ -63,7 +63,7 @@ class Submission:
             yield [filled.get(column, cell) for column, cell in enumerate(cells)]
 
     def _columns_by_class(self, free: list[int], classes: Sequence[str]) -> dict[int, int]:
-        """Empty unless every class has a column, as `dog`, `Dog` or `c0` for 0."""
+        """Returns each class's column, such as `dog`, `Dog` or `c0` for 0, if every class has one."""
         for spelt in (str, folded, plain, lambda name: plain(name).lstrip("abcdefghijklmnopqrstuvwxyz")):
             columns = {spelt(self.header[number]): number for number in free}
             if (

@@ -12,7 +12,7 @@ _DEEPEST = 20
 
 
 def read_deepspeed_file(path: Path) -> dict[str, Any]:
-    """Its values by dotted key."""
+    """Returns the file's values by dotted key."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         names = [name for name, _ in pairs]

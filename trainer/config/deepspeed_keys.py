@@ -67,7 +67,7 @@ class DeepSpeedKeys:
         return any(self._left.get(f"{name}.{switch}") is False for name in sections for switch in _SWITCHES)
 
     def _take(self, key: str, kind: type, default: Any = None) -> Any:
-        """None for "auto", which leaves the matter to the config."""
+        """Returns None for "auto", which leaves the matter to the config."""
         value = self._left.pop(key, default)
         if value in (AUTO, None):
             return None

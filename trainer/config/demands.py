@@ -24,7 +24,7 @@ class Demands:
         self._added: Settings = {}
 
     def get(self, key: str) -> Setting | None:
-        """What anyone has said of the key so far."""
+        """Returns what anyone has said of the key so far."""
         return self._added.get(key) or self._given.get(key)
 
     def add(self, key: str, value: Any, origin: str) -> None:

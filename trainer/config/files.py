@@ -116,7 +116,7 @@ def check_size(text: str, origin: str) -> None:
 
 
 def _refuse_pasting_faults(text: str, path: Path) -> None:
-    """What a web page or a chat leaves behind. YAML's own errors would not name it."""
+    """Refuses what a web page or a chat leaves behind. YAML's own errors would not name it."""
     for number, line in enumerate(text.splitlines(), 1):
         if line.startswith("```"):
             raise UserError(f"{path}, line {number} is a Markdown fence. Remove the lines of backticks.")

@@ -47,7 +47,7 @@ def is_free_form(key: str) -> bool:
 
 
 def is_layout(key: str) -> bool:
-    """Whether the key says how or where a run is carried out, and not what it computes."""
+    """Tells whether the key says how or where a run is carried out, and not what it computes."""
     sections = ("run.", "backend.", "checkpoint.", "eval.", "log.")
     computes = key in ("backend.sync_batchnorm", "eval.tta")
     return (key.startswith(sections) and not computes) or key.removeprefix("data.") in _LAYOUT_KEYS

@@ -45,7 +45,7 @@ def load_config(*layers: ConfigLike) -> Config:
 
 
 def gather(*layers: ConfigLike) -> Settings:
-    """Each key that the layers give, with the one that gave it last."""
+    """Returns each key that the layers give, with the one that gave it last."""
     flat = list(_in_order(layers))
     _refuse_expanded_braces([str(layer) for layer in flat if is_override(layer)])
     merged: Settings = {}
@@ -85,7 +85,7 @@ def _refuse_expanded_braces(overrides: list[str]) -> None:
 
 
 def updated(config: Config, changes: Mapping[str, Any]) -> Config:
-    """A checked copy with some dotted keys changed; pydantic's own copy skips the checks."""
+    """Returns a checked copy with some dotted keys changed. pydantic's own copy would skip the checks."""
     values = config.model_dump()
     for key, value in changes.items():
         _put(values, key, value)
@@ -189,7 +189,7 @@ def merge(merged: Settings, layer: Settings) -> None:
 
 
 def _outdated(merged: Settings, layer: Settings) -> list[str]:
-    """The keys of earlier layers that this layer replaces without naming them."""
+    """Returns the keys of earlier layers that this layer replaces without naming them."""
     outdated = list(layer)
     batch, micro = layer.get("train.batch_size"), merged.get("train.micro_batch_size")
     if batch and micro and type(batch.value) is type(micro.value) is int and micro.value and batch.value % micro.value:
@@ -240,7 +240,7 @@ def _located(key: str, merged: Settings) -> str:
 
 
 def _explain(error: ValidationError, merged: Settings) -> str:
-    """One line a key. pydantic reports each branch of a union apart, so their reasons are joined."""
+    """Writes a line for each key. pydantic reports each branch of a union apart, so their reasons are joined."""
     reasons: dict[str, list[str]] = {}
     for problem in error.errors():
         parts = [str(part) for part in problem["loc"]]

@@ -33,7 +33,7 @@ class MicroBatch:
 
     @property
     def place(self) -> int:
-        """Its number among the step's passes over all processes."""
+        """Returns its number among the step's passes over all processes."""
         return self.index if self.rank is None else self.rank
 
     @property
@@ -78,7 +78,7 @@ class Plan:
         return _part_of(processes, self.micro_batches, index)
 
     def local_micro_batches(self, rank: int, processes: int) -> list[MicroBatch]:
-        """One process's part of a step: an item for each gradient accumulation step."""
+        """Returns one process's part of a step, with an item for each gradient accumulation step."""
         count = self.micro_batches
         if self.sharing:
             index = next(index for index in range(count) if rank in self.team_of(index, processes))
@@ -146,7 +146,7 @@ def batch_size_for(train: TrainConfig, samples: int) -> int:
 
 
 def for_steps(steps: int) -> dict[str, Any]:
-    """The changes to a config that make it run exactly so long."""
+    """Returns the changes to a config that make it run exactly so long."""
     return {"train.steps": steps, **dict.fromkeys(("train.epochs", "train.patience_epochs", "train.patience_steps"))}
 
 
@@ -171,19 +171,19 @@ def _micro_batch(config: Config, batch: int, processes: int) -> int:
 
 
 def exact_micro_batch(batch_size: int) -> int:
-    """An eighth of the batch, so that there is work to share out, but from 8 to 32 samples."""
+    """Returns an eighth of the batch, so that there is work to share out, but from 8 to 32 samples."""
     most = min(max(batch_size // 8, LEAST_FOR_BATCHNORM), 32)
     return next(size for size in range(most, 0, -1) if batch_size % size == 0)
 
 
 def has_work_for_all(batch_size: int, micro_batch_size: int, processes: int) -> bool:
-    """Or as nearly as can be without micro-batches of one sample."""
+    """Tells whether every process has work, as far as that can be without micro-batches of one sample."""
     smaller = (size for size in range(2, micro_batch_size) if batch_size % size == 0)
     return batch_size // micro_batch_size >= processes or (micro_batch_size > 1 and not any(smaller))
 
 
 def largest_micro_batch(batch_size: int, processes: int, most_samples: int | None = None) -> int:
-    """The largest micro-batch that keeps all the processes about equally busy."""
+    """Returns the largest micro-batch that keeps all the processes about equally busy."""
     if batch_size < processes:
         raise UserError(
             f"A batch of {batch_size} cannot be shared among {processes} processes. "
@@ -196,7 +196,7 @@ def largest_micro_batch(batch_size: int, processes: int, most_samples: int | Non
 
 
 def without_single_samples(plan: Plan) -> Plan:
-    """With the smallest micro-batch of more than one sample."""
+    """Returns the plan with the smallest micro-batch of more than one sample."""
     size = next(size for size in range(2, plan.batch_size + 1) if plan.batch_size % size == 0)
     return replace(plan, micro_batch_size=size, eval_batch_size=max(size, plan.eval_batch_size))
 

@@ -16,7 +16,7 @@ Text = Annotated[str, Field(min_length=1)]
 
 
 def key(default: Any, description: str) -> Any:
-    """A field. docs/config.md and configs/schema.json are generated from its description."""
+    """Makes a field. docs/config.md and configs/schema.json are generated from its description."""
     return Field(default, description=description)
 
 
@@ -39,7 +39,7 @@ class Section(BaseModel):
 
     @classmethod
     def outdated_by(cls, variant: Any) -> set[str]:
-        """The keys of earlier layers that stop applying when a later layer switches to this variant."""
+        """Returns the keys of earlier layers that stop applying when a later layer switches to this variant."""
         return cls.foreign_to(variant)
 
     @model_validator(mode="before")

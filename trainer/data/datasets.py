@@ -120,7 +120,7 @@ class DatasetLoader:
         return hashlib.sha256(f"{length} {first if first == second else ''}".encode()).hexdigest()[:16]
 
     def _probe(self, reader: _Reader) -> list[str]:
-        """A few samples, coarsely enough that another machine's rounding gives the same text."""
+        """Describes a few samples, coarsely enough that another machine's rounding gives the same text."""
         last = _FINGERPRINTED_SAMPLES - 1 if self.stream else len(self) - 1
         indices = np.unique(np.linspace(0, last, _FINGERPRINTED_SAMPLES).astype(np.int64))
         leaves = tree_leaves(self._started(reader)(Request(0, indices)))
@@ -129,7 +129,7 @@ class DatasetLoader:
 
 
 def _labels_of(dataset: Any) -> np.ndarray | None:
-    """The class indices, where the dataset has them at hand as torchvision's do."""
+    """Returns the class indices, where the dataset has them at hand as torchvision's do."""
     if isinstance(dataset, Subset):
         whole = _labels_of(dataset.dataset)
         return None if whole is None else whole[np.asarray(dataset.indices)]
@@ -146,7 +146,7 @@ def _classes(dataset: Any) -> Iterable[Any]:
 
 
 def _whole(dataset: Any) -> tuple[Any, np.ndarray]:
-    """The dataset that a Subset is taken from, with the indices within it."""
+    """Returns the dataset that a Subset is taken from, with the indices within it."""
     if not isinstance(dataset, Subset):
         return dataset, np.arange(len(dataset))
     whole, indices = _whole(dataset.dataset)
@@ -166,7 +166,7 @@ def _shared_samples(val: Any, train: Any) -> int | None:
 
 
 def _match(val: DatasetLoader, train: Any) -> None:
-    """By the classes' names, as for data.source: a class that one folder lacks shifts ImageFolder's numbers."""
+    """Matches the classes by name, because a class that one folder lacks shifts ImageFolder's numbers."""
     names, known = ([str(name) for name in _classes(_whole(dataset)[0])] for dataset in (val.reader.dataset, train))
     if known and (unknown := [name for name in names if name not in known]):
         raise UserError(f"val_data has classes that train_data lacks: {some_of(unknown)}. Rename or remove them.")

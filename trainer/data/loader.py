@@ -35,7 +35,7 @@ class Batch:
 
     @property
     def on_host(self) -> "Batch":
-        """Where a loader has kept it there, for counting without a wait for the device."""
+        """Returns the batch as it was on the host, if a loader kept that, so that counting waits for no device."""
         return self.before_copy or self
 
     def rows(self, rows: range) -> "Batch":
@@ -51,7 +51,7 @@ class Loader(Protocol):
     def __len__(self) -> int: ...
 
     def batches(self, requests: Iterable[Request], prefetch: bool = True) -> Generator[Batch, None, None]:
-        """One batch on the device for each request, in order. Close the generator to end its workers."""
+        """Yields one batch on the device for each request, in order. Close the generator to end its workers."""
 
     def fingerprint(self) -> str:
         """Changes when the samples do, and not when they are moved."""

@@ -62,7 +62,7 @@ class DataModule:
 
     @property
     def val_sets(self) -> dict[str, Loader]:
-        """The validation loaders, by what their metrics' names begin with."""
+        """Returns the validation loaders, by what their metrics' names begin with."""
         return {"": self.val} if self.val else {f"{name}/": loader for name, loader in self.named_val.items()}
 
     def batch_of(self, indices: np.ndarray, done: float = 0) -> Batch:

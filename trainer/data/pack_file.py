@@ -79,7 +79,7 @@ class PackFile:
         return None
 
     def entries(self) -> np.ndarray:
-        """By row: 0 for an image that is not held, odd for a decoded one, and even for an encoded one."""
+        """Returns each row's entry: 0 if the image is not held, odd if it is decoded, and even if it is encoded."""
         if (mapped := self._mapped or self._map()) is None:
             return np.zeros(self.rows, np.uint64)
         return np.frombuffer(mapped, "<u8", self.rows, _HEAD.size)

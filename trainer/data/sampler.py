@@ -39,7 +39,7 @@ class Sampler(ABC):
         """`samples` numbers, no two alike. Each is a sample's index plus `samples` times its earlier uses."""
 
     def requests(self, plan: Plan, micro_batches: Sequence[MicroBatch], start: int = 0) -> Iterator[Request]:
-        """One process's micro-batches, from step `start` to the end of the run."""
+        """Yields one process's micro-batches, from step `start` to the end of the run."""
         ordered: int | None = None
         for step in range(start, plan.steps):
             epoch, position = divmod(step, plan.steps_per_epoch)
@@ -143,7 +143,7 @@ def known_labels(labels: np.ndarray | None, key: str) -> np.ndarray:
 
 
 def eval_requests(samples: int, batch_size: int, rank: int, processes: int) -> list[tuple[Request, bool]]:
-    """One process's batches, each with whether it counts.
+    """Returns one process's batches, each with whether it counts.
 
     The batches are split the same way for any number of processes. Sharded weights need the same number of
     forward passes everywhere, so a process with none left repeats the first batch, which does not count again.

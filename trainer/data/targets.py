@@ -10,12 +10,12 @@ Kind: TypeAlias = Literal["multiclass", "multilabel", "regression"]
 
 
 def kind_of(labels: np.ndarray) -> Kind:
-    """A class's index for each sample; or a row for each, of uint8 for its labels or of floats for its values."""
+    """Labels are a class's index for each sample, or a row for each: uint8 for tags, and floats for values."""
     return "multiclass" if labels.ndim == 1 else "regression" if labels.dtype.kind == "f" else "multilabel"
 
 
 def label_text(label: np.ndarray, classes: Sequence[str]) -> str:
-    """One sample's, for a person to read."""
+    """Returns one sample's label, for a person to read."""
     if label.ndim == 0:
         return classes[int(label)]
     if label.dtype.kind == "f":

@@ -24,7 +24,7 @@ class Threads:
         self._pool = ThreadPoolExecutor(self._helpers) if self._helpers else None
 
     def map(self, work: Callable[[int], T], count: int) -> list[T]:
-        """The results for the numbers below `count`, in order."""
+        """Returns the results for the numbers below `count`, in order."""
         numbers = iter(range(count))
         results: list[Any] = [None] * count
 
@@ -57,7 +57,7 @@ def _rest_openmp() -> None:
 
 @cache
 def _openmp_pause() -> Callable[[int], int] | None:
-    """From OpenMP 5. It keeps the settings, and the next operation starts the threads again."""
+    """Finds OpenMP 5's pause. It keeps the settings, and the next operation starts the threads again."""
     return getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
 
 

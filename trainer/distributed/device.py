@@ -69,7 +69,7 @@ def hides_every_gpu() -> bool:
 
 
 def why_no_cuda() -> str | None:
-    """The cause and the fix, where torch has found no GPU. None if the machine has none."""
+    """Returns the cause and the fix where torch has found no GPU, or None if the machine has none."""
     driver = None
     with suppress(OSError):
         driver = re.search(r"\b(\d{3})\.\d+", DRIVER.read_text())

@@ -40,7 +40,7 @@ def on_each_node(world: World, work: Callable[[], T]) -> T:
 
 
 def run_long_on_main(world: World, work: Callable[[], T]) -> T | None:
-    """For work that may outlast the timeout. Its result stays with the first process, and its error reaches all."""
+    """Runs work that may outlast the timeout. Its result stays with the first process, and its error reaches all."""
     result, failure = _attempt(world, work, world.is_main)
     if failure := world.broadcast(failure):
         raise failure

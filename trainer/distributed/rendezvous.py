@@ -44,7 +44,7 @@ def address(place: Placement) -> tuple[str, int]:
 
 
 def rendezvous(place: Placement, timeout: timedelta) -> dict[str, Any]:
-    """The arguments with which `init_process_group` finds the others."""
+    """Returns the arguments with which `init_process_group` finds the others."""
     if place.processes == 1:
         return {"store": dist.HashStore()}
     if RENDEZVOUS_VARIABLE in os.environ:

@@ -51,7 +51,7 @@ class World:
         return self.rank == 0
 
     def for_background(self) -> "World":
-        """For one other thread, whose collectives must not mix with those of the loop."""
+        """Returns a world for one other thread, whose collectives must not mix with those of the loop."""
         return replace(self, host_group=self.background_group)
 
     def on_main(self, work: Callable[[], T]) -> T:
@@ -67,7 +67,7 @@ class World:
         return outcome
 
     def all_reduce(self, values: torch.Tensor) -> torch.Tensor:
-        """The sum over the processes, in float64 on the host."""
+        """Returns the sum over the processes, in float64 on the host."""
         total = values.cpu().to(torch.float64, copy=True)
         if self.processes > 1:
             dist.all_reduce(total, group=self.host_group)
@@ -131,7 +131,7 @@ def explaining_lost_peers() -> Iterator[None]:
 
 
 def longest_wait(config: BackendConfig) -> timedelta:
-    """Of a collective. It leaves time to end the job within the timeout."""
+    """Returns how long a collective may wait, which leaves time to end the job within the timeout."""
     return _wait(max(config.timeout_seconds - _SECONDS_FOR_ENDING, config.timeout_seconds / 2))
 
 
@@ -140,7 +140,7 @@ def _wait(seconds: float) -> timedelta:
 
 
 def alone() -> World:
-    """For a command that one process carries out on the CPU, whatever has started it."""
+    """Returns the world of a command that one process carries out on the CPU, whatever has started it."""
     return World(0, 1, 0, usable_cores(), torch.device("cpu"), None, None)
 
 
@@ -157,7 +157,7 @@ def default_processes(config: BackendConfig) -> int:
 
 
 def _start_process_group(place: Placement, device: torch.device, config: BackendConfig) -> None:
-    """Done here because Accelerate, left to itself, runs CPU processes side by side without joining them.
+    """Accelerate, left to itself, would run CPU processes side by side without joining them.
 
     The group lives until the interpreter ends: DeepSpeed keeps it in module state, and `fit` may be called again.
     """

@@ -45,7 +45,7 @@ class Run:
 
     @property
     def step(self) -> int:
-        """The number of finished steps."""
+        """This is the number of finished steps."""
         return self._progress.step
 
     @property
@@ -54,7 +54,7 @@ class Run:
 
     @property
     def metrics(self) -> Mapping[str, Any]:
-        """This step's log row so far, or else the last one."""
+        """This is the step's log row so far, or else the last one."""
         return MappingProxyType(dict(self._row or self._progress.last_row))
 
     def log(self, values: Mapping[str, Any]) -> None:
@@ -71,7 +71,7 @@ class Run:
         self._wants_to_stop = True
 
     def full_model(self) -> AbstractContextManager[nn.Module]:
-        """A plain module with whole weights, to read. Every process must enter it, and not the first alone."""
+        """Yields a plain module with whole weights, to read. Every process must enter it, and not the first alone."""
         return self._backend.full_model()
 
 
@@ -83,7 +83,7 @@ class Callbacks:
         self._seed = backend.config.seed
 
     def call(self, event: str, row: dict[str, Any] | None = None) -> None:
-        """What they have logged goes into `row`, or else into the next one. Every process must call this."""
+        """Calls the callbacks. What they log goes into `row`, or else into the next. Every process must call this."""
         run = self._run
         if (methods := self._methods[event]) or (event == "on_step" and self._is_first_step):
             run._row = row or {}

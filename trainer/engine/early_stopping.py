@@ -50,7 +50,7 @@ def choose_monitor(config: Config, directions: Mapping[str, bool | None], sets: 
 
 
 def has_ended(progress: Progress, plan: Plan) -> bool:
-    """At the last step, a callback's stop, or an evaluation that has run out of patience."""
+    """A run ends at its last step, at a callback's stop, or at an evaluation that has run out of patience."""
     if progress.step >= plan.steps or progress.stopped:
         return True
     if plan.patience is None or not progress.step or not plan.evaluates_at(progress.step):

@@ -64,7 +64,7 @@ def make_optimization(
 
 
 def plateau_metrics(monitor: Monitor | None, losses: list[str]) -> dict[str, str]:
-    """What a scheduler for plateaus watches in each of its modes."""
+    """Returns what a scheduler for plateaus watches in each of its modes."""
     return ({"min": losses[0]} if losses else {}) | ({monitor.mode: monitor.metric} if monitor else {})
 
 

@@ -95,7 +95,7 @@ class Saver:
         self._last_save = time.monotonic()
 
     def _constant_weights(self) -> set[str]:
-        """The frozen ones, unless the model has changed any of them."""
+        """Returns the frozen weights, unless the model has changed any of them."""
         values = sum(math.prod(self._record.tensors[name]) for name in self._record.frozen)
         if values < _LEAST_SHARED_VALUES or self._checksums is None:
             return set()

@@ -46,7 +46,7 @@ def _in_own_units(model: onnx.ModelProto, graph: Graph) -> None:
 
 
 def convolutions(path: Path) -> tuple[int, int]:
-    """How many of them ONNX Runtime runs in int8 here, and how many there are."""
+    """Counts the convolutions that ONNX Runtime runs in int8 here, and all of them."""
     with tempfile.TemporaryDirectory() as folder:
         onnx_session(path, copy := Path(folder, "optimized.onnx"))
         kinds = Counter(node.op_type for node in onnx.load(copy, load_external_data=False).graph.node)
@@ -116,7 +116,7 @@ def _with_learnt_ranges(graph: Graph, int8: Int8) -> tuple[onnx.ModelProto, dict
 
 
 def _slimmed(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Without the biases' zero points and the tensors' shapes, which are a tenth of a small net's file."""
+    """Drops the biases' zero points and the tensors' shapes, which are a tenth of a small net's file."""
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in model.graph.node:
         zero = constants.get(node.input[2]) if node.op_type == "DequantizeLinear" and len(node.input) == 3 else None

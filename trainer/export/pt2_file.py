@@ -81,7 +81,7 @@ def _impose(prepared: fx.GraphModule, graph: Graph, learnt: tuple[torch.Tensor, 
 
 
 def _observers_of(node: fx.Node, prepared: fx.GraphModule) -> Iterator[Any]:
-    """Those that see its values, however they are arranged by then."""
+    """Returns the observers that see its values, however those are arranged by then."""
     for user in node.users:
         module = prepared.get_submodule(str(user.target)) if user.op == "call_module" else None
         if hasattr(module, "min_val"):

@@ -65,7 +65,7 @@ def _scores_only(model: nn.Module, shape: tuple[int, ...]) -> nn.Module:
 
 
 def calibration(settings: EvalSettings, classifier: Classifier) -> Int8:
-    """On training images, preprocessed as for validation. Never on those that the result is scored on."""
+    """Calibrates on training samples, prepared as for validation, and never on those that are scored."""
     preprocessing, source = classifier.described()[1], open_split(settings, "train", classifier).sample()
     learnt = None if settings.config.quantize.mode == "calibration" else settings.trained.ranges
     chosen = permutation(derive(0, Stream.CALIBRATION), len(source))[: settings.config.quantize.calibration_samples]

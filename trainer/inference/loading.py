@@ -59,7 +59,7 @@ class Trained:
 
     @property
     def ranges(self) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The lowest and highest values that quantized training or calibration has found."""
+        """Returns the lowest and highest values that quantized training or calibration has found."""
         tensors = self.weights.tensors if self.weights else {}
         return (tensors[f"{RANGES}.low"], tensors[f"{RANGES}.high"]) if f"{RANGES}.low" in tensors else None
 

@@ -36,7 +36,7 @@ class Exported:
 
 
 def format_of(path: Path) -> str | None:
-    """By the content, where the name does not tell."""
+    """Returns the file's format, by its content where the name does not tell."""
     if path.suffix.lower() in SUFFIXES or not path.is_file():
         return SUFFIXES.get(path.suffix.lower())
     with path.open("rb") as file:

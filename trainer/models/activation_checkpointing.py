@@ -19,7 +19,7 @@ from trainer.utils.patching import replaced
 
 @contextmanager
 def checkpointing(model: nn.Module, blocks: Sequence[Block]) -> Iterator[None]:
-    """In place, so that the model keeps its names, and its wrappers their hooks."""
+    """Works in place, so that the model keeps its names, and its wrappers their hooks."""
     with ExitStack() as stack:
         for block in blocks:
             module: Any = model.get_submodule(block.path)

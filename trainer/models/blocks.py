@@ -62,7 +62,7 @@ class _Watch:
             self.unfit |= {owner for owner, given, length in self._lists if len(given) != length}
 
     def within(self, module: nn.Module, path: str, total: int) -> tuple[list[Block], int]:
-        """The module's blocks, and the activations that they cover."""
+        """Returns the module's blocks, and the activations that they cover."""
         blocks: list[Block] = []
         covered, own = 0, self.made[module]
         for name, child in module.named_children():
@@ -76,7 +76,7 @@ class _Watch:
         return ([Block(path, own / total)], own) if own <= _MOST * total else (blocks, covered)
 
     def _cut(self, layers: list[nn.Module], path: str, total: int) -> Block:
-        """Into about the root of their number, which balances what is kept with what is made again."""
+        """Cuts them into about the root of their number, which balances what is kept with what is made again."""
         whole = sum(self.made[layer] for layer in layers)
         starts, sizes = [0], [0]
         for index, layer in enumerate(layers):

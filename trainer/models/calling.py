@@ -51,13 +51,13 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 
 def frozen_precision(model: nn.Module) -> str:
-    """That of a frozen base in half precision, which needs autocast to meet the fp32 parts."""
+    """Returns the precision of a frozen base in 16 bits, which needs autocast to meet the fp32 parts."""
     types = {parameter.dtype for parameter in model.parameters()}
     return "bf16" if torch.bfloat16 in types else "fp16" if torch.float16 in types else "fp32"
 
 
 def loss_of(outputs: Any) -> torch.Tensor | None:
-    """A model's own loss: a number, its `loss`, the sum of a dict of numbers, or the first of a tuple."""
+    """Finds a model's own loss: a number, its `loss`, the sum of a dict of numbers, or the first of a tuple."""
     if isinstance(outputs, Mapping):
         if outputs.get("loss") is None and outputs and all(map(_is_one_number, outputs.values())):
             return torch.stack([part.reshape(()) for part in outputs.values()]).sum()
@@ -73,7 +73,7 @@ def _is_one_number(value: Any) -> bool:
 
 
 def described(value: Any, depth: int = 2) -> str:
-    """Its types and shapes, for a message."""
+    """Describes a value's types and shapes, for a message."""
     if isinstance(value, torch.Tensor):
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
     if depth and isinstance(value, Mapping):
@@ -84,7 +84,7 @@ def described(value: Any, depth: int = 2) -> str:
 
 
 def logits_of(outputs: Any) -> Any:
-    """A model's scores: its `logits` attribute or key, or else the first of its outputs."""
+    """Finds a model's scores: its `logits` attribute or key, or else the first of its outputs."""
     if isinstance(outputs, torch.Tensor | torch.fx.Proxy):
         return outputs
     fields = vars(outputs) if is_dataclass(outputs) and not isinstance(outputs, Mapping) else outputs

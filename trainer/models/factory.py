@@ -35,7 +35,7 @@ def import_factory(name: str, key: str = "model.name") -> Callable[..., Any]:
 
 
 def made_by(name: str, key: str) -> Callable[..., Any]:
-    """The function or module that a factory without arguments returns."""
+    """Returns the function or module that a factory without arguments returns."""
     if ":" not in name:
         raise UserError(f"{key}={name} names no factory. Write module:factory, such as my.code:make.")
     factory = import_factory(name, key)

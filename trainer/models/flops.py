@@ -13,7 +13,7 @@ from trainer.utils import first_line, log
 
 
 def input_size(inputs: Any) -> int:
-    """The values of the first tensor: pixels or tokens."""
+    """Counts the values of the first tensor: pixels or tokens."""
     return next((leaf.numel() for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)), 1)
 
 

@@ -10,7 +10,7 @@ LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def find_head(model: nn.Module, called: Sequence[nn.Module] = (), outputs: int | None = None) -> list[nn.Module]:
-    """What `get_classifier()` gives, as in timm. Else the last layer: of those `called`, and then of all.
+    """Returns what timm's `get_classifier()` gives, or else the last layer of those `called`, or of all.
 
     With `outputs`, only layers that have that many count.
     """

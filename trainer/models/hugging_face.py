@@ -26,7 +26,7 @@ def unwrapped(model: nn.Module) -> Any:
 
 
 def left_in_eval_mode(model: nn.Module) -> Iterator[nn.Module]:
-    """The parts that train and are in eval mode only because `from_pretrained` gives them so."""
+    """Returns the parts that train and are in eval mode only because `from_pretrained` gives them so."""
     adapted = {unwrapped(part) for part in model.modules() if is_peft(part)}
     for part in model.modules():
         is_asleep = is_pretrained(part) and not part.training
@@ -35,7 +35,7 @@ def left_in_eval_mode(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def named_arguments(model: nn.Module) -> set[str] | None:
-    """Those of `forward`. None if it takes any, which transformers' models do only to pass settings on."""
+    """Returns the arguments of `forward`, or None if it takes any. Those of transformers only pass settings on."""
     inner = unwrapped(model)
     arguments = inspect.signature(inner.forward).parameters.values()
     if any(argument.kind is argument.VAR_KEYWORD for argument in arguments) and not is_pretrained(inner):
@@ -50,6 +50,6 @@ def constant_arguments(model: nn.Module) -> dict[str, Any]:
 
 
 def may_generate(model: nn.Module, has_own_metrics: bool) -> bool:
-    """Whether an evaluation may call `generate`, whose number of passes differs between the processes."""
+    """Tells whether an evaluation may call `generate`, whose number of passes differs between the processes."""
     can = any(callable(getattr(type(part), "generate", None)) for part in model.modules())
     return can and (has_own_metrics or not is_pretrained(unwrapped(model)))

@@ -18,7 +18,7 @@ def is_placeholder(tensor: Tensor) -> bool:
 
 
 def pickle_with_placeholders(value: Any) -> bytes:
-    """Everything but the values of the parameters in it. Tied parameters stay tied."""
+    """Pickles everything but the values of the parameters in it. Tied parameters stay tied."""
     stream = io.BytesIO()
     _Pickler(stream).dump(value)
     return stream.getvalue()

@@ -16,7 +16,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 
 
 def fitted_vectors(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The buffers that suit the weights among `tensors`, by name."""
+    """Returns the buffers that suit the weights among `tensors`, by name."""
     found: dict[str, Tensor] = {}
     for path, module, norm in _norms(model):
         prefix = f"{path}." if path else ""
@@ -47,7 +47,7 @@ def refitting(model: nn.Module) -> Iterator[None]:
 
 
 def _norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
-    """Each with the module that holds its buffers, and that module's path."""
+    """Yields each norm with the module that holds its buffers, and that module's path."""
     for path, module in model.named_modules():
         if isinstance(module, _SpectralNorm) and hasattr(module, "_u"):
             yield path, module, module

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 def plain_name(name: str) -> str:
-    """Without the level that torch.compile adds."""
+    """Returns the name without the level that torch.compile adds."""
     return name.replace("_orig_mod.", "")
 
 
@@ -18,7 +18,7 @@ def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def buffer_places(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """The owner and attribute of each buffer that is state, because a module may assign a new tensor to it."""
+    """Returns the owner and attribute of each buffer that is state, as a module may assign a new tensor to it."""
     return {
         plain_name(f"{path}.{name}".lstrip(".")): (module, name)
         for path, module in model.named_modules()
@@ -33,13 +33,13 @@ def own_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def state_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The tensors of the state dict, which has every name of a tied parameter."""
+    """Returns the tensors of the state dict, which has every name of a tied parameter."""
     state = model.state_dict(keep_vars=True)
     return {plain_name(name): value for name, value in state.items() if isinstance(value, Tensor)}
 
 
 def weights_sha256(tensors: Mapping[str, Tensor]) -> str:
-    """Of each tensor's name and then its bytes, in the order of the names."""
+    """Hashes each tensor's name and then its bytes, in the order of the names."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(name.encode())

@@ -25,7 +25,7 @@ def units_of(model: nn.Module) -> _Unstandardise | None:
 
 
 def in_own_units(model: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
-    """By a hook, so that the module keeps its class and the names of its weights. It replaces an earlier one."""
+    """Adds a hook, so that the module keeps its class and the names of its weights. It replaces an earlier one."""
     for key in [key for key, hook in model._forward_hooks.items() if isinstance(hook, _Unstandardise)]:
         del model._forward_hooks[key]
     if mean:

@@ -43,7 +43,7 @@ def probe_optimizer(config: OptimConfig) -> OptimizerProbe:
 
 
 def probe_own_optimizer(optimizer: torch.optim.Optimizer) -> OptimizerProbe:
-    """Each group by itself, since one may ask for another rule, as Muon's do."""
+    """Probes each group by itself, since one may ask for another rule, as Muon's do."""
     if type(optimizer) in _KNOWN:
         return OptimizerProbe(True, True, frozenset({"step"}))
 
@@ -129,7 +129,7 @@ def _same_in_pieces(whole: "_TestRun", start: list[Tensor], gradients: list[list
 
 
 def _same_apart(make: _Constructor, start: list[Tensor], gradients: list[list[Tensor]]) -> bool:
-    """As on processes that own all the tensors, one of them, or none. They have no gradient for the others."""
+    """Steps as processes would that own all the tensors, one, or none, and have no gradient for the others."""
 
     def trained(*owned: int) -> tuple[list[Tensor], dict[str, Any]]:
         run = _TestRun(make, start)

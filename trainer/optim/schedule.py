@@ -8,7 +8,7 @@ from trainer.config.plan import Plan
 
 
 def learning_rate(config: Config, plan: Plan, step: int) -> float:
-    """The learning rate of the update that follows `step` finished steps."""
+    """Returns the learning rate of the update that follows `step` finished steps."""
     schedule, peak = config.schedule, config.optim.lr
     assert peak is not None
     scale = lr_factor(config, plan)
@@ -33,7 +33,7 @@ def learning_rate(config: Config, plan: Plan, step: int) -> float:
 
 
 def lr_factor(config: Config, plan: Plan) -> float:
-    """What `optim.lr_batch_size` multiplies the learning rates by."""
+    """Returns what `optim.lr_batch_size` multiplies the learning rates by."""
     ratio = plan.batch_size / (config.optim.lr_batch_size or plan.batch_size)
     return ratio if config.optim.lr_scaling == "linear" else math.sqrt(ratio)
 

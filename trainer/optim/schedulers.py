@@ -83,7 +83,7 @@ class OwnScheduler(Scheduler):
 
     @property
     def follows_the_step(self) -> bool:
-        """Whether its rates depend on the step alone, and not on a metric."""
+        """Tells whether its rates depend on the step alone, and not on a metric."""
         return self._metric is None
 
     def outline(self, steps: int) -> dict[str, Any]:

@@ -36,6 +36,6 @@ def restore(state: dict[str, Any], name: str, value: Tensor, updated: Tensor, fu
 
 
 def group_state(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> dict[str, Tensor]:
-    """What an optimizer has added to a group, as LAMB and Adan keep their count of steps there."""
+    """Returns what an optimizer has added to a group, as LAMB and Adan keep their count of steps there."""
     given = {"params", "weight_decay", "lr_scale", *optimizer.defaults}
     return encoded({key: value for key, value in group.items() if key not in given})

@@ -14,7 +14,7 @@ MOST_WEIGHT_CODE = 64
 
 
 def grid(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and zero point, as uint8. The grid is symmetric, and has no sign bit for what is never negative."""
+    """Returns the uint8 scale and zero point. The grid is symmetric, with no sign bit for what is never negative."""
     signed = low < 0
     scale = torch.maximum(-low, high) / torch.where(signed, 127, 255)
     return scale.clamp(min=_LEAST_SCALE), (128 * signed).int()

@@ -44,7 +44,7 @@ class _Forward:
 
 
 def simulate_int8(model: nn.Module, inputs: Any, config: QuantizeConfig) -> nn.Module:
-    """A model transform. `inputs` is a sample batch."""
+    """Transforms the model so that it rounds as int8 does. `inputs` is a sample batch."""
     if not isinstance(inputs, Tensor):
         raise UserError("Quantization needs a model that takes one tensor. Set quantize.mode=float.")
     if hasattr(model, RANGES):  # a model that an earlier `fit` has been through
@@ -74,7 +74,7 @@ def simulate_int8(model: nn.Module, inputs: Any, config: QuantizeConfig) -> nn.M
 
 
 def exposing_observed(model: nn.Module, inputs: Tensor) -> nn.Module:
-    """A float model that gives its scores, and then a copy of each activation that has a range."""
+    """Returns a float model that gives its scores, and then a copy of each activation that has a range."""
     graph, rounded = trace(model, inputs, training=False)
     copies = []
     for node in rounded:

@@ -34,7 +34,7 @@ class _Tracer(fx.Tracer):
 
 
 def trace(model: nn.Module, inputs: Any, training: bool) -> tuple[fx.Graph, list[fx.Node]]:
-    """The graph in one mode, and its nodes whose results are rounded, in order."""
+    """Returns the graph in one mode, and its nodes whose results are rounded, in order."""
     modes = TrainingModes(model)
     try:
         graph = _Tracer().trace(model.train(training))

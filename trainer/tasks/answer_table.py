@@ -41,7 +41,7 @@ def answer_columns(target: Target, classes: Sequence[str]) -> list[str]:
 
 
 def row_cells(scores: np.ndarray, target: Target, classes: Sequence[str]) -> list[str]:
-    """Those after the path, from an image's values or from the probability of each label."""
+    """Returns the cells after the path, from a sample's values or from the probability of each label."""
     if target.kind == "regression":
         return list(map(value_cell, scores))
     return [tags_cell(scores > THRESHOLD, target, classes), *(f"{share:.6f}" for share in scores)]

@@ -101,7 +101,7 @@ class Task(ABC):
 
     @property
     def core(self) -> "Task":
-        """The task without what only training adds to it. This is the one that is evaluated and probed."""
+        """Returns the task without what only training adds to it. That one is evaluated and probed."""
         return self
 
     def trial(self, batch: Batch) -> Trial:

@@ -40,7 +40,7 @@ class CrossEntropy(nn.Module):
 
 
 def class_weights(config: Config, labels: np.ndarray | None, classes: list[str] | None) -> np.ndarray | None:
-    """Scaled so that the mean weight of the samples that are drawn is 1, which keeps the learning rate's meaning."""
+    """Scales the weights so that those of the drawn samples average 1, which keeps the learning rate's meaning."""
     if (asked := config.train.class_weights) is None:
         return None
     counts = np.bincount(known_labels(labels, "train.class_weights"), minlength=len(classes or ()))

@@ -30,7 +30,7 @@ _OF_VALUES = (
 
 
 def known_count(loss: Any, has_whole_labels: bool) -> Count | None:
-    """For torch's own losses. `has_whole_labels` says that each sample has one class, numbered from 0."""
+    """Returns the count of one of torch's losses. `has_whole_labels` says that each sample has one class."""
     function = loss.func if isinstance(loss, partial) else loss
     settings = loss.keywords if isinstance(loss, partial) else {}
 

@@ -73,7 +73,7 @@ def _has_token_scores(outputs: Any, labels: Tensor) -> bool:
 
 
 def _aligned(logits: Tensor, labels: Tensor, shift: int) -> tuple[Tensor, Tensor]:
-    """From the end, because prompt tuning puts tokens of its own in front, which then predict the first label."""
+    """Aligns from the end, because prompt tuning puts its own tokens in front, which predict the first label."""
     end = logits.shape[1] - shift
     length = min(end, labels.shape[1])
     return logits[:, end - length : end], labels[:, labels.shape[1] - length :]

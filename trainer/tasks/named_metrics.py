@@ -26,7 +26,7 @@ class _Definition(NamedTuple):
 
 
 def _by_label(function: Any, labels: np.ndarray, scores: np.ndarray, needs_both: bool) -> float:
-    """The mean over the labels for which it is defined."""
+    """Returns the mean over the labels for which it is defined."""
     columns = (labels[:, number] if labels.ndim > 1 else labels == number for number in range(scores.shape[1]))
     found = [
         function(own, scores[:, n]) for n, own in enumerate(columns) if own.any() and not (needs_both and own.all())

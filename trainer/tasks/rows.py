@@ -13,7 +13,7 @@ from trainer.models.units import Unstandardised
 
 
 def fitted(outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Both as floats, a row for each sample. Broadcasting a column against a row would give a wrong loss in silence."""
+    """Returns both as rows of floats. Broadcasting a column against a row would give a wrong loss in silence."""
     scores = logits_of(outputs)
     if not (
         isinstance(scores, Tensor) and isinstance(targets, Tensor) and scores.squeeze().shape == targets.squeeze().shape

@@ -52,7 +52,7 @@ class Scored:
         return [(label, predicted, count) for (label, predicted), count in sorted(counts.items())]
 
     def per_class(self) -> dict[str, dict[str, Any]]:
-        """For a regression, by value. What is not defined is None."""
+        """Returns the figures of each class, or of each value in a regression. What is not defined is None."""
         if (kind := self.target.kind) == "multiclass":
             return by_class(self.confusion(), self.classes)
         found: dict[str, dict[str, Any]] = {}
@@ -99,7 +99,7 @@ class Scored:
         )
 
     def table(self, folds: Sequence[str] | None = None) -> bytes:
-        """CSV, with `predict`'s columns and then the true label, any fold, and the loss."""
+        """Returns CSV with `predict`'s columns, and then the true label, any fold, and the loss."""
         true = [f"true_{name}" for name in self.classes] if self.target.kind == "regression" else ["true_label"]
         header = [*answer_table.answer_columns(self.target, self.classes), *true, *["fold"] * bool(folds), "loss"]
         rows = (

@@ -42,7 +42,7 @@ def sorted_metrics(metrics: Any) -> tuple[dict[str, MetricFunction], dict[str, M
 
 
 def figures_of(metrics: Mapping[str, Metric], taken: Collection[str]) -> dict[str, tuple[float, Metric]]:
-    """Each number by its name in the log, with the metric that it came from."""
+    """Returns each number by its name in the log, with the metric that it came from."""
     figures: dict[str, tuple[float, Metric]] = {}
     for name, metric in metrics.items():
         if isinstance(result := metric.compute(), dict):
@@ -82,7 +82,7 @@ class _Torchmetric:
         return tree_map_only(Tensor, Tensor.cpu, [part.metric_state for part in self._parts])
 
     def merge(self, states: list[Any]) -> None:
-        """By the rule that each part of the state declares for several processes."""
+        """Merges by the rule that each part of the state declares for several processes."""
         for part, own in zip(self._parts, zip(*states, strict=True), strict=True):
             for name, reduce in part._reductions.items():
                 values = tree_map_only(Tensor, lambda tensor, to=part.device: tensor.to(to), [one[name] for one in own])  # type: ignore[misc]

@@ -11,7 +11,7 @@ _ENDS_A_RECORD = (1, 4)
 
 
 def last_step(folder: Path, run_id: str) -> int:
-    """0 if no row has reached the disk."""
+    """Returns the last step that has reached the disk, or 0 if none has."""
     from google.protobuf.message import DecodeError
     from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
@@ -25,7 +25,7 @@ def last_step(folder: Path, run_id: str) -> int:
 
 
 def _records(content: bytes) -> Iterator[bytes]:
-    """Of a LevelDB log."""
+    """Yields the records of a LevelDB log."""
     start, parts = _HEADER, []
     while start + _HEADER <= len(content):
         length, kind = struct.unpack_from("<4xHB", content, start)

@@ -25,5 +25,5 @@ def without_collecting() -> Iterator[None]:
 
 
 def exit_without_collecting() -> None:
-    """Only for a process that is the trainer's own."""
+    """Call this only in a process that is the trainer's own."""
     atexit.register(gc.freeze)

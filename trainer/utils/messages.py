@@ -30,7 +30,7 @@ log.propagate = False
 
 
 def some_of(names: Iterable[object], most: int = 5) -> str:
-    """A list short enough for a message."""
+    """Lists the first few items, short enough for a message."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest

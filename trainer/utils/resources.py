@@ -13,7 +13,7 @@ _SECONDS_TO_WATCH_THE_CORES, _LEAST_PERCENT_OF_A_CORE = 0.05, 50
 
 
 def usable_memory() -> int:
-    """In bytes: the machine's, or a container's limit."""
+    """Returns the machine's bytes, or a container's limit."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     try:
         return min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -22,7 +22,7 @@ def usable_memory() -> int:
 
 
 def usable_cores() -> int:
-    """The cores that the process may use, after CPU affinity and a container's quota."""
+    """Counts the cores that the process may use, after CPU affinity and a container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -32,14 +32,14 @@ def usable_cores() -> int:
 
 
 def boot_id() -> str | None:
-    """Linux's name for this start of the machine."""
+    """Returns linux's name for this start of the machine."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     return None
 
 
 def namespace_id(kind: str) -> str | None:
-    """Equal for two processes only if they share this Linux namespace. Containers may share a host name."""
+    """Two processes get the same id only if they share this Linux namespace. Containers may share a host name."""
     with suppress(OSError):
         return (boot_id() or "").strip() + str(Path("/proc/self/ns", kind).readlink())
     return None
@@ -62,7 +62,7 @@ def if_out_of_memory(advice: str) -> Iterator[None]:
 
 
 def brief_spinning() -> dict[str, str]:
-    """What to add to the environment before torch is loaded.
+    """Returns what to add to the environment before torch is loaded.
 
     OpenMP's threads spin for milliseconds while they wait for each other. That pays on free cores, but beside other
     work it takes the core from the very thread that they wait for.

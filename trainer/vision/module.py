@@ -161,7 +161,7 @@ def _first_image(source: Source) -> np.ndarray:
 def _statistics(
     config: Config, reader: Reader, stored_pixels: float, model: InputDefaults, cores: int
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """On the model's scale, and in its order of channels."""
+    """Returns the mean and the deviation on the model's scale, and in its order of channels."""
     settings, channels, is_uint8 = config.data, reader.geometry.channels, reader.source.dtype == np.uint8
     if settings.scale != 1 and not is_uint8:
         raise UserError("data.scale is for 8-bit pixels, and float data keeps its own units. Remove it.")

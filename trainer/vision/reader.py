@@ -93,7 +93,7 @@ class Reader:
         return read._replace(pixels=self.policy(read.pixels, request.epoch, request.keys)) if self.policy else read
 
     def read_in_threads(self, indices: np.ndarray, threads: int) -> Tensor:
-        """Those that are readable. In pieces, because the stored images may be far larger than the model's."""
+        """Reads the readable images in pieces, because the stored ones may be far larger than the model's."""
         images, count = self.empty(len(indices), self.geometry.size), 0
         stored = 1 if self.source.decoding else math.prod(self.source.shape(0)) * self.source.dtype.itemsize
         piece = max(4 * threads, _BYTES_IN_ONE_READ // max(stored, images[0].nbytes))

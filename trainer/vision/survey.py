@@ -46,7 +46,7 @@ def indices_for_statistics(samples: int, stored_pixels: float, size: tuple[int, 
 
 
 def mean_and_std(images: torch.Tensor) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Per channel: on the 0..1 scale for 8-bit pixels, and in the data's own units for floats."""
+    """Measures each channel: on the 0..1 scale for 8-bit pixels, and in the data's own units for floats."""
     measure = _of_pixels if images.dtype == torch.uint8 else _of_floats
     means, stds = zip(*map(measure, images.unbind(-1)), strict=True)
     return means, tuple(std or 1.0 for std in stds)  # a constant channel is only shifted

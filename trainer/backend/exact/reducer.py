@@ -35,7 +35,7 @@ class GradientReducer:
         self.bytes_sent = 0
 
     def begin(self, senders: int, is_first: bool) -> None:
-        """Before a backward pass. The first `senders` ranks have a micro-batch, and the others only keep step."""
+        """Prepares a backward pass. The first `senders` ranks have a micro-batch, and the others only keep step."""
         self._senders, self._is_first, self._added = senders, is_first, set()
 
     @property
@@ -55,7 +55,7 @@ class GradientReducer:
             self._send()
 
     def finish(self) -> None:
-        """After a backward pass."""
+        """Completes the sums after a backward pass."""
         self._send()
         self._receive()
 

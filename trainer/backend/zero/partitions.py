@@ -44,13 +44,13 @@ def local_partitions(zero_optimizer: Any, parameters: Mapping[str, Any], stage: 
 
 
 def _places(zero_optimizer: Any) -> dict[Tensor, tuple[int, int]]:
-    """Each parameter's group and offset in it. DeepSpeed's own mapping is wrong under round_robin_gradients."""
+    """Returns each parameter's group and offset. DeepSpeed's own mapping is wrong under round_robin_gradients."""
     groups = zip(zero_optimizer.round_robin_bit16_groups, zero_optimizer.round_robin_bit16_offsets, strict=True)
     return {p: (number, offset) for number, group in enumerate(groups) for p, offset in zip(*group, strict=True)}
 
 
 def local_shard(parameter: Any, stage: int, rank: int) -> tuple[int, Tensor]:
-    """The start and the values of this process's slice of a parameter, as the model and not the optimizer has it."""
+    """Returns the start and the values of this process's slice of a parameter, as the model has it."""
     if stage < 3:
         return 0, parameter.flatten()[: None if rank == 0 else 0]
     start, length = _stage3_span(parameter, rank)

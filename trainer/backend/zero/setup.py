@@ -73,7 +73,7 @@ def _broadcast_partitions(partitioned_param_groups: list[list[torch.Tensor]], **
 
 
 def partition(model: nn.Module, settings: dict[str, Any], device: torch.device) -> None:
-    """A parameter at a time, from the first process's values. The engine would first put them all on each device."""
+    """Shards one parameter at a time, from the first process. The engine would first put them all on each device."""
     from deepspeed.runtime.zero import Init
 
     halves = "bf16" in settings

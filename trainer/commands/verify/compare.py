@@ -57,7 +57,7 @@ def noise(sign: int, seed: int) -> Iterator[None]:
 
 
 def rounding_tolerance(plain: State, disturbed: Iterable[State]) -> dict[str, float]:
-    """How far from `plain` each tensor may end."""
+    """Returns how far from `plain` each tensor may end."""
     # Each update rounds the weights themselves, too.
     tolerance = {name: 2 * _ROUNDING * _norm(value) * value.is_floating_point() for name, value in plain.items()}
     for other in disturbed:
@@ -82,7 +82,7 @@ def compare_states(first: State, second: State, tolerance: Mapping[str, float]) 
 
 
 def first_difference(first: list[dict[str, str]], second: list[dict[str, str]], at_the_end: Difference) -> Difference:
-    """From each tensor's digest after each step."""
+    """Finds the first step and tensor that differ, from each tensor's digest after each step."""
     for step, (one, other) in enumerate(zip(first, second, strict=True), 1):
         if names := tuple(name for name in one if one[name] != other.get(name)):
             return Difference(at_the_end.largest, names, step)

@@ -12,7 +12,7 @@ _SAMPLES = 8
 
 
 def micro_batch_effect(spec: RunSpec) -> float:
-    """The distance between a batch's gradient and that of its samples one by one, relative to the former.
+    """Returns the relative distance between a batch's gradient and that of its samples one by one.
 
     It is in eval mode, as BatchNorm and dropout depend on the micro-batch by design.
     """

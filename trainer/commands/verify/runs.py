@@ -157,7 +157,7 @@ def _run(
     sign: int = 0,
     digests: list[dict[str, str]] | None = None,
 ) -> State:
-    """The last step's weights, buffers and average on the first process, and nothing on the others."""
+    """Returns the last step's weights, buffers and average on the first process, and nothing on the others."""
     spec, progress = _build(config, world), Progress()
     checkpoints = CheckpointStore(open_store(str(resumes or saves_in or "."), 0))
     if checkpoint := world.on_main(checkpoints.newest_whole) if resumes else None:

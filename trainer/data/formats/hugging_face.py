@@ -25,7 +25,7 @@ PREFIX = "hf://"
 
 
 def may_be_on_the_hub(location: str) -> bool:
-    """Not if it begins with a folder that is here: then it is a mistyped path."""
+    """A location that begins with a folder of this machine is a mistyped path, and no name on the hub."""
     is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location, re.ASCII) and not Path(location).parent.exists()
     return location.startswith(PREFIX) or bool(is_name)
 

@@ -43,7 +43,7 @@ def plain(name: str) -> str:
 
 
 def split_in(name: str) -> Split | None:
-    """The last word that names a split: `train_test_split/val-0001` is validation."""
+    """Returns the split that the last such word names, so `train_test_split/val-0001` is validation."""
     return next((SPLIT_NAMES[word] for word in reversed(words_of(name)) if word in SPLIT_NAMES), None)
 
 
@@ -52,7 +52,7 @@ def without_split(name: str) -> str:
 
 
 def expanded(pattern: str) -> list[str]:
-    """The names that a range such as {000..127} stands for."""
+    """Returns the names that a range such as {000..127} stands for."""
     if not (match := re.search(r"\{(\d{1,6})\.\.(\d{1,6})\}", pattern)):
         return [pattern]
     numbers = (str(number).zfill(len(match[1])) for number in range(int(match[1]), int(match[2]) + 1))
@@ -92,7 +92,7 @@ def named_as(wanted: str, names: Collection[str], key: str, where: str) -> str:
 
 
 def usual(names: Iterable[str], known: Sequence[str], key: str, where: str) -> str | None:
-    """The one name that is among the known ones. Of several, only the plainest may be taken unasked."""
+    """Returns the one name that is among the known ones. Of several, only the plainest is taken unasked."""
     matches = [name for name in names if without_split(name) in known]
     if len(matches) > 1:
         matches = [name for name in matches if without_split(name) in known[:2]] or matches

@@ -131,7 +131,7 @@ def _as_cell(value: Any) -> str:
 
 
 def _cells(text: str, delimiter: str, table: Path | None, start: int = 1) -> Iterator[Row]:
-    """The rows that are not blank, each with its line. With no `table` to name, a fault ends them quietly."""
+    """Yields the rows that are not blank, with their lines. With no `table` to name, a fault ends them quietly."""
     lines = islice(io.StringIO(text, newline=""), start - 1, None)
     reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), start
     try:
@@ -202,7 +202,7 @@ def _delimited(text: str, path: Path, config: Reading, names_sample: Callable[[s
 
 
 def _header_above(rows: list[Row], first: int, column: int) -> int | None:
-    """The nearest row, unless one further up has a usual name there: the first samples may be missing."""
+    """Takes the nearest row, unless one further up has a usual name there, as the first samples may be missing."""
     fitting = []
     for number in reversed(range(first)):
         if len(cells := rows[number][1]) != len(rows[first][1]) or not (
@@ -217,7 +217,7 @@ def _header_above(rows: list[Row], first: int, column: int) -> int | None:
 def _sample_column(
     header: list[str] | None, rows: list[Row], path: Path, config: Reading, names_sample: Callable[[str], bool]
 ) -> int:
-    """The one that names the most samples. A label or a row's number may be some file's name by chance."""
+    """Returns the column that names the most samples. A label may be some file's name by chance."""
     width = len(header or rows[0][1])
     if (named := column_at(config.images or "", header, width, path)) is not None:
         return named

@@ -35,7 +35,7 @@ def split_column(table: Table) -> int | None:
 
 
 def other_columns(table: Table, config: Reading) -> dict[str, int]:
-    """Those that data.group and data.folds name. A table for validation or tests need not have them."""
+    """Returns the columns that data.group and data.folds name. Only training's table needs to have them."""
     names = [plain(name) for name in table.header or ()]
     found = {key: names.index(plain(name)) for key, name in config.other_columns.items() if plain(name) in names}
     at = column_at(config.group or "", table.header, table.width, table.path)
@@ -59,13 +59,12 @@ def may_be_labels(name: str) -> bool:
 
 
 def named_label_columns(table: Table, config: Reading) -> list[int]:
-    """Those that data.labels, a usual name or their zeros and ones show to be the labels. Empty if there are none."""
+    """Returns the columns that data.labels, a usual name or their zeros and ones show to be labels, if any."""
     places = [column_at(name, table.header, table.width, table.path) for name in config.label_columns]
     if places and None not in places:
         if table.images in places:
-            raise UserError(
-                f"Column {table.images + 1} of {table.path} has the {config.formats.noun}. Set {_by_number(table, config)}"
-            )
+            cause = f"Column {table.images + 1} of {table.path} has the {config.formats.noun}."
+            raise UserError(f"{cause} Set {_by_number(table, config)}")
         return [at for at in places if at is not None]
     if table.header is None:
         return []

@@ -28,7 +28,7 @@ class AmbiguousKeyError(Exception):
 def samples_in(descriptor: int, leniently: bool = False) -> list[Members]:
     """Returns each sample's files, which share a key in their names. Raises ValueError for a fault.
 
-    `leniently` reads as runs of version 3 and earlier did.
+    `leniently` is for `data.archives=plain`, under which a sample's files must follow each other.
     """
     files = [file for file in _files(descriptor) if "__MACOSX" not in file[0] and _is_named(file[0])]
     if leniently:

@@ -43,7 +43,7 @@ def check_whole(path: Path) -> None:
 
 
 def members_of(path: Path) -> Iterator[tuple[str, bytes]]:
-    """Each file's name and content."""
+    """Yields each file's name and content."""
     check_whole(path)
     with (
         path.open("rb") as raw,

@@ -21,7 +21,7 @@ _NAMES_ARE_UTF8 = 0x800
 
 
 def is_archive(path: Path) -> bool:
-    """A zip of anything but NumPy's arrays. One that is cut short or damaged is known by its name."""
+    """Tells whether it is a zip of anything but NumPy's arrays. A damaged one is known by its name."""
     try:
         with zipfile.ZipFile(path) as archive:
             are_arrays = all(name.endswith(".npy") for name in archive.namelist())

@@ -38,7 +38,7 @@ def _number(text: str, where: str) -> float:
 
 
 def unknown_classes(source: Records, classes: Sequence[str], numbers: Mapping[str, int], where: str) -> list[str]:
-    """Those that some sample has and `numbers` lacks. A lone measured value is matched whatever its name."""
+    """Returns the classes in use that `numbers` lacks. A lone measured value is matched whatever its name."""
     if source.kind == "regression":
         if len(classes) == len(source.classes) == 1:
             source.classes = list(classes)

@@ -14,7 +14,7 @@ class ClassOrderError(UserError):
 
 
 def as_known(cells: list[str], config: Reading, origin: Path, may_count: bool) -> list[str] | None:
-    """The classes that the cells mean, or None. `may_count` lets a number be a class's place in a list."""
+    """Returns the classes that the cells mean, or None. `may_count` lets a number be a class's place in a list."""
     names, distinct = set(known := config.known), set(cells)
     are_numbers = all(re.fullmatch(r"[0-9]{1,9}", cell) for cell in distinct)
     if are_numbers and re.search(r"ilsvrc.*ground.?truth", origin.name, re.IGNORECASE):

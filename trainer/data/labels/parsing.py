@@ -13,7 +13,7 @@ from trainer.utils.text import composed
 
 
 def sorted_classes(names: Iterable[str]) -> list[str]:
-    """By number if all are numbers, so that folders 0 to 11 have the order of the labels 0 to 11."""
+    """Sorts by number if all are numbers, so that the folders 0 to 11 have the order of the labels 0 to 11."""
     ordered = sorted(set(names))
     return sorted(ordered, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in ordered) else ordered
 

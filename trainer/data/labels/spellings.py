@@ -18,7 +18,7 @@ def as_seen(name: str) -> str:
 
 
 def as_meant(name: str) -> str:
-    """Is equal for names that differ only in letter case, in what parts their words, or in a final point or .0."""
+    """Returns one key for names that differ only in letter case, word separators, or a final point or .0."""
     plain = re.sub(r"(?<=\d)\.0+$|\.$", "", unicodedata.normalize("NFKC", as_seen(name)).casefold())
     return re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W_])", " ", plain)
 

@@ -36,7 +36,7 @@ def labels_from_tags(cells: Sequence[str], rows: np.ndarray, where: str, known: 
 
 
 def list_of_tags(classes: Sequence[str]) -> str | None:
-    """A class that looks like several others, if splitting them all leaves fewer names."""
+    """Returns a class that looks like several others, if splitting them all leaves fewer names."""
     separator = _separator(classes)
     tags = {name: _split(name, separator) for name in classes}
     several = [name for name, own in tags.items() if len(own) > 1]
@@ -58,7 +58,7 @@ def _separator(cells: Sequence[str]) -> str:
 
 
 def _gives_other_cells(having: list[str], separator: str, cells: Sequence[str]) -> bool:
-    """Whether a part also occurs without its partner, as "black" does not if "black&white" is one tag."""
+    """Tells whether a part also occurs without its partner, as "black" does not if "black&white" is one tag."""
     words = [word for cell in cells for word in cell.split() if word != separator]
     parts = {part.strip() for cell in having for part in cell.split(separator)}
     joined = {word for word in words if separator in word}
@@ -74,7 +74,7 @@ def _split(cell: str, separator: str) -> list[str]:
 
 
 def _listed(cell: str) -> list[str] | None:
-    """The items of a list as JSON or Python writes it."""
+    """Returns the items of a list as JSON or Python writes it."""
     if cell.startswith(("[", "(", "{")) and ("," in cell or len(cell.split()) < 2):  # NumPy's have no commas
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             if isinstance(items := ast.literal_eval(cell), list | tuple | set):

@@ -25,7 +25,7 @@ _MOST_STRATIFIED = 1 << 22  # groups times strata and parts. Past it the splitte
 
 
 def strata(source: Records) -> np.ndarray:
-    """Each sample's class, its rarest label, or the quantile of its first value."""
+    """Returns each sample's class, its rarest label, or the quantile of its first value."""
     if source.kind == "multiclass":
         return source.labels
     if source.kind == "multilabel":
@@ -44,7 +44,7 @@ class Units:
 
     @classmethod
     def as_given(cls, source: Records) -> Self:
-        """Knows only `data.group`, as runs of version 3 and earlier do."""
+        """Knows only `data.group`, as `data.split_by=position` asks."""
         if "group" not in source.columns:
             return cls(np.arange(len(source)))
         return cls(_firsts(groups := np.unique(source.columns["group"], return_inverse=True)[1]), groups)
@@ -96,7 +96,7 @@ def _joined(firsts: list[np.ndarray]) -> np.ndarray:
 
 
 def drawn_holdout(source: Records, share: float, units: Units) -> np.ndarray:
-    """True for the same share of each stratum."""
+    """Marks the same share of each stratum as held out."""
     if units.groups is not None:
         parts = min(len(units.leaders), max(_PARTS_OF_GROUPS, round(1 / share)))
         if parts < 2:

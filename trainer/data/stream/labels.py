@@ -40,7 +40,7 @@ def names_in(value: Any) -> list[str]:
 
 
 def classes_seen(by_shard: Sequence[Sequence[Any]], is_all: bool) -> list[str] | None:
-    """None if these labels, of evenly spaced shards with the first and the last, leave a doubt."""
+    """Returns the classes, or None if these labels of evenly spaced shards leave a doubt."""
     counts = Counter(name for labels in by_shard for label in labels for name in names_in(label))
     classes, in_order = sorted_classes(counts), [label for labels in by_shard for label in labels]
     if is_all:
@@ -58,7 +58,7 @@ def classes_seen(by_shard: Sequence[Sequence[Any]], is_all: bool) -> list[str] |
 
 
 def are_sorted(by_shard: Sequence[Sequence[Any]]) -> bool:
-    """Whether two samples have one label far more often within a shard than across two."""
+    """Tells whether two samples have one label far more often within a shard than across two."""
     counts = [Counter(map(json.dumps, labels)) for labels in by_shard if len(labels) > 1]
     if len(counts) < 2:
         return False
@@ -92,7 +92,7 @@ class Encoder:
         return np.zeros(len(self.classes), np.float64 if self.kind == "regression" else np.uint8)
 
     def __call__(self, value: Any, where: str, declared: list[str] | None) -> np.ndarray | int | None:
-        """None for a sample without a label. `declared` are the names that its file's whole numbers index."""
+        """Encodes a label, or returns None if there is none. A file's whole numbers index its `declared` names."""
         if self.kind == "multiclass" and value == -1 and "-1" not in self._numbers and not self.leniently:
             raise no_label(where)
         if value is None or (declared and value == -1):

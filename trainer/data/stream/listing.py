@@ -32,7 +32,7 @@ class Listing:
 
 
 def shards_to_stream(location: str, config: Reading) -> Listing | None:
-    """None if the location is to be read whole."""
+    """Returns the shards, or None if the location is to be read whole."""
     is_pattern = glob.has_magic(location) or len(expanded(location)) > 1
     has_no_other_reader = location.startswith(("http://", "https://")) or (location.startswith(SCHEMES) and is_pattern)
     if not (must := config.stream is True or has_no_other_reader) and config.stream is False:
@@ -130,7 +130,7 @@ def _in_store(client: ObjectClient, key: str, is_pattern: bool, must: bool) -> l
 
 
 def _on_the_hub(location: str, config: Reading, retry_seconds: float) -> tuple[ObjectClient, list[StoredObject], str]:
-    """At one commit, which is then every file's version."""
+    """Lists the files at one commit, which is then the version of each."""
     from huggingface_hub import HfApi, constants, get_token
 
     name, revision = hugging_face.name_and_revision(location)

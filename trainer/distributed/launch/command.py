@@ -79,7 +79,7 @@ def _check_deepspeed() -> None:
 
 
 def _ancestor(*programs: str) -> tuple[list[str], Path] | None:
-    """The arguments and the working folder of the nearest process above this one that runs one of the programs."""
+    """Returns the arguments and working folder of the nearest process above this one that runs such a program."""
     if not {"ACCELERATE_MIXED_PRECISION", "CROSS_SIZE"} & os.environ.keys():
         return None
     for process in psutil.Process().parents():
@@ -92,7 +92,7 @@ def _ancestor(*programs: str) -> tuple[list[str], Path] | None:
 
 
 def without_deepspeed_flags(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The other words, and the JSON files that the flags name. Scripts for that launcher take them anywhere."""
+    """Returns the other words, and the JSON files that the flags name. Scripts take those flags anywhere."""
     kept, files, rest = [], [], list(words)
     while rest:
         name, equals, value = (word := rest.pop(0)).partition("=")

@@ -86,5 +86,5 @@ def _slurm_tasks_here(tasks: int) -> int:
 
 
 def first_slurm_host(hosts: str) -> str:
-    """Of a list such as gpu-[07-09,12],spare."""
+    """Returns the first host of a list such as gpu-[07-09,12],spare."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]

@@ -32,7 +32,7 @@ _HYBRID = {"hybrid_shard": "1", "4": "1", "hybrid_shard_zero2": "2", "5": "2"}
 
 
 def follow_launcher(*layers: ConfigLike, script: Sequence[str] = ()) -> Config:
-    """Like `load_config`. A setting that two places give differently is an error.
+    """Loads the config together with the launcher's settings. One that two places give differently is an error.
 
     `script` is the command line of a program that calls `fit`.
     """

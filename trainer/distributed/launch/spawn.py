@@ -47,7 +47,7 @@ def run_children(
     folder: Path,
     all_gather: Callable[[Any], Any],
 ) -> Any:
-    """A process for each rank of `environments`. `from_all` gathers a value from those that start the other ranks."""
+    """Starts a process for each rank of `environments`. `from_all` gathers a value from the other starters."""
     try:
         (folder / "work").write_bytes(cloudpickle.dumps(work))
     except (pickle.PicklingError, TypeError) as error:
@@ -126,7 +126,7 @@ def _ending(status: int) -> str:
 
 
 def serve(name: str) -> None:
-    """The life of one started process."""
+    """Runs in each started process, from its start to its end."""
     folder, rank = Path(name), int(os.environ["RANK"])
     exit_without_collecting()
     threading.Thread(target=_end_with_parent, daemon=True).start()

@@ -55,7 +55,7 @@ def chart(title: str, series: Sequence[Series], text: Callable[[float], str], fr
 
 
 def scatter(points: Sequence[tuple[float, float]]) -> Chart:
-    """With one scale on both axes."""
+    """Draws the points with one scale on both axes."""
     ticks = _ticks(float(np.min(points)), float(np.max(points)))
 
     def place(value: float, ends: tuple[int, int]) -> float:
@@ -73,7 +73,7 @@ def _thinned(points: np.ndarray) -> np.ndarray:
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that span the two."""
+    """Returns round numbers that span the two."""
     rough = (high - low or abs(high) / 10 or 1) / _TICKS
     unit = 10 ** math.floor(math.log10(rough))
     gap = next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= rough * 0.999)

@@ -18,7 +18,7 @@ from trainer.tracking.validation import Validation
 
 
 def read_runs(folder: RunFolder, config: Mapping[str, Any]) -> list[Run]:
-    """The run, and after it any folds that it has."""
+    """Reads the run, and after it any folds that it has."""
     runs = [_read_run(folder, config)]
     for name in folder.fold_names():
         fold = _read_run(RunFolder(open_store(folder.fold_location(name), config["run.retry_seconds"])), config)

@@ -68,7 +68,7 @@ PLAIN = Decoding()
 
 
 def decode(file: Encoded, name: str | None = None, how: Decoding = PLAIN) -> np.ndarray:
-    """Upright, height x width x channels."""
+    """Returns the upright pixels, as height x width x channels."""
     return decode_with_traits(file, name, how)[0]
 
 
@@ -94,7 +94,7 @@ def decode_with_traits(
 
 
 def plain_jpeg(content: bytes, name: str, how: Decoding) -> jpeg_region.Jpeg | None:
-    """Its size, if any JPEG decoder would give what `decode` does."""
+    """Returns the JPEG's header, if any JPEG decoder would give what `decode` does."""
     if how.full_depth or how.alpha == "keep" or not (jpeg := jpeg_region.whole_baseline(content)):
         return None
     if jpeg.has_metadata:
@@ -146,7 +146,7 @@ def _is_16_bit_colour_png(image: Any) -> bool:
 
 
 def _by_simplejpeg(image: Any) -> np.ndarray | None:
-    """The pixels that Pillow would give, without its copies. None for all that Pillow must turn, convert or judge."""
+    """Returns Pillow's pixels without its copies, or None for a file that Pillow must turn, convert or judge."""
     if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L") or _orientation(image) in _UPRIGHT:
         return None
     image.fp.seek(0)
@@ -196,7 +196,7 @@ class Depth(NamedTuple):
 
 
 def depth_of(file: Encoded, name: str | None = None) -> Depth:
-    """By the header alone."""
+    """Reads the header alone."""
     with _opened(file, name, Decoding(full_depth=True)) as image:
         if isinstance(image, raster.Header):
             has_bands = image.shape[2] not in (1, 3)

@@ -31,7 +31,7 @@ class _Region(ctypes.Structure):
 
 
 def whole_baseline(content: bytes) -> Jpeg | None:
-    """None for any other file. A region's decoder stops early, and would miss a fault further on."""
+    """Returns None for any other file. A region's decoder stops early, and would miss a fault further on."""
     place, found, has_metadata = 2, None, False
     while content.startswith(b"\xff\xd8") and len(head := content[place : place + 10]) == 10 and head[0] == 0xFF:
         kind, place = head[1], place + 2 + int.from_bytes(head[2:4])
@@ -53,7 +53,7 @@ def _first_marker(scan: np.ndarray) -> int | None:
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """libturbojpeg 3: the system's, or else the one in the turbojpeg wheel."""
+    """Loads the system's libturbojpeg 3, or else the one in the turbojpeg wheel."""
     spec = importlib.util.find_spec("turbojpeg")
     bundled = Path(spec.origin).parent.glob("turbojpeg.libs/libturbojpeg*") if spec and spec.origin else ()
     for name in ("libturbojpeg.so.0", "libturbojpeg.0.dylib", *bundled):
@@ -76,7 +76,7 @@ def library() -> ctypes.CDLL | None:
 
 
 def decode_region(content: bytes, jpeg: Jpeg, top: int, left: int, height: int, width: int) -> np.ndarray | None:
-    """None if the library is missing, or has anything to say about the file."""
+    """Returns none if the library is missing, or has anything to say about the file."""
     if (turbo := library()) is None:
         return None
     x, y = max(0, left - _MARGIN) // _BLOCK * _BLOCK, max(0, top - _MARGIN)

@@ -43,7 +43,7 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def read_tiff(file: str | bytes, with_pixels: bool) -> tuple[Header, np.ndarray | None] | None:
-    """Height x width x bands, upright, with any alpha last. None for an ordinary picture."""
+    """Returns upright height x width x bands, with any alpha last, or None for an ordinary picture."""
     require("Reading a TIFF", "tifffile", "imagecodecs")
     import tifffile
 
@@ -77,7 +77,7 @@ def read_tiff(file: str | bytes, with_pixels: bool) -> tuple[Header, np.ndarray 
 
 
 def _axes(series: Any) -> tuple[tuple[Any, ...], list[int]]:
-    """What takes the first of several frames, and the order that then puts the bands last."""
+    """Returns the index of the first of several frames, and the order that then puts the bands last."""
     axes: str = series.axes
     bands = next((axes.rindex(name) for name in _BAND_AXES if name in axes), None)
     kept = [axis for axis, name in enumerate(axes) if name in "YX" or axis == bands]

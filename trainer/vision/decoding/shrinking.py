@@ -40,7 +40,7 @@ class Shrinking:
         return Read(decode(content.getvalue(), name), traits, content.getvalue())
 
     def encoded_bytes(self, sizes: np.ndarray) -> int:
-        """What images of these file sizes take in a pack. For re-encoded ones it is a generous guess."""
+        """Returns what images of these file sizes take in a pack. For re-encoded ones it is a generous guess."""
         return int((sizes.clip(max=self.short_side**2) if self.short_side and self.quality else sizes).sum())
 
 

@@ -82,7 +82,7 @@ def choose_dtype(values: np.ndarray, where: str, config: Reading) -> np.dtype:
 
 
 def converted(images: np.ndarray, dtype: np.dtype, indices: np.ndarray, where: str, config: Reading) -> np.ndarray:
-    """A contiguous array of the type, with no value changed beyond float32's rounding."""
+    """Returns a contiguous array of the type, with no value changed beyond float32's rounding."""
     if images.dtype == _UINT8 and dtype == _UINT8:
         return np.ascontiguousarray(images)
     if images.dtype == np.int8 and config.dtype == "uint8":

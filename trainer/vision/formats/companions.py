@@ -12,7 +12,7 @@ from trainer.vision.formats.idx import is_idx_images
 from trainer.vision.formats.listing import IMAGE_EXTENSIONS
 
 
-def companions(client: ObjectClient, key: str, local: Path, config: Reading) -> list[StoredObject]:
+def companions(client: ObjectClient, key: str, local: Path, reading: Reading) -> list[StoredObject]:
     """Returns what a single file is of no use without: an IDX file's labels, or the images that a table lists."""
     folder = posixpath.dirname(key)
     if is_idx_images(local):
@@ -24,7 +24,7 @@ def companions(client: ObjectClient, key: str, local: Path, config: Reading) -> 
     if local.suffix.lower() not in (".csv", ".tsv", ".txt", *JSON_LINES):
         return []
     try:
-        table = read_table(local, config)
+        table = read_table(local, reading)
         written = [name.replace("\\", "/") for name in table.column(table.images)]
     except NoListError:
         written = []

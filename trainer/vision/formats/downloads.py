@@ -112,7 +112,7 @@ class _Progress(ProgressLog):
 
 
 def _open_digits() -> SplitOpeners:
-    """UCI's optical digits (Alpaydin and Kaynak, 1998), shipped so that a first run needs no network."""
+    """Opens UCI's optical digits (Alpaydin and Kaynak, 1998), which ship so that a first run needs no network."""
     # A row is 64 ink counts from 0 to 16, then the digit.
     rows = np.loadtxt(Path(__file__).with_name("uci_digits.csv.gz"), delimiter=",", dtype=np.int64)
     images = np.round(rows[:, :64] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1)

@@ -66,7 +66,7 @@ def _without_masks(source: EncodedSource, config: Reading, across_classes: bool)
 
 
 def class_names(roles: FolderRoles) -> list[str]:
-    """The folders that training's classes would be."""
+    """Returns the folders that training's classes would be."""
     parents = class_parents(roles.of("train"))
     return sorted_classes(composed(folder.name) for parent in parents for folder in folders_in(parent))
 

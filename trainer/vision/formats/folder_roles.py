@@ -75,7 +75,7 @@ def is_of_masks(name: str) -> bool:
 
 
 def _named_splits(root: Path) -> dict[Split, list[Path]]:
-    """Such as train_images beside test_images. Among many others, bullet_train and test_tube are classes."""
+    """Finds splits such as train_images and test_images. Among many others, bullet_train is a class."""
     if not any(split_of_folder(folder.name) for folder in folders_in(root)):
         return {}
     folders = image_folders(root)
@@ -98,7 +98,7 @@ def _named_splits(root: Path) -> dict[Split, list[Path]]:
 
 
 def _only_folder(root: Path, known: Collection[str]) -> Path | None:
-    """The one that holds all the images, in folders of its own."""
+    """Returns the one folder that holds all the images, in folders of its own."""
     found = image_folders(root, most=2)
     if len(found) != 1 or composed(found[0].name) in known or not image_folders(found[0], most=1):
         return None
@@ -106,7 +106,7 @@ def _only_folder(root: Path, known: Collection[str]) -> Path | None:
 
 
 def _folder_of_splits(root: Path) -> Path | None:
-    """The one that is a whole set, beside others such as samples."""
+    """Returns the one folder that is a whole set, beside others such as samples."""
 
     def is_a_set(folder: Path) -> bool:
         if holds_many(folder):
@@ -127,7 +127,7 @@ def _folder_of_splits(root: Path) -> Path | None:
 
 
 def class_parents(folders: Sequence[Path], known: Collection[str] = ()) -> list[Path]:
-    """The folders that a split's class folders would be in, below its wrappers and parts."""
+    """Returns the folders that a split's class folders would be in, below its wrappers and parts."""
     parents = []
     for folder in folders:
         while inner := _only_folder(folder, known):
@@ -139,7 +139,7 @@ def class_parents(folders: Sequence[Path], known: Collection[str] = ()) -> list[
 
 
 def are_parts(parent: Path) -> bool:
-    """Whether its folders are named as pieces of one thing are: scans_part_1, batch_0, images_001."""
+    """Tells whether its folders are named as pieces of one thing are: scans_part_1, batch_0, images_001."""
     names = [_words(folder.name) for folder in folders_in(parent)]
     stems = [tuple(word for word in words if not word.isdigit() and len(word) > 1) for words in names]
     pieces = [stem for stem, words in zip(stems, names, strict=True) if _PARTS & set(stem) and len(stem) < len(words)]

@@ -31,7 +31,7 @@ class ImageIndex:
         return list(images_in(str(self.root), quickly=True))
 
     def find(self, parts: Sequence[str]) -> list[str]:
-        """The images whose paths end so, in any letter case and with any extension."""
+        """Returns the images whose paths end so, in any letter case and with any extension."""
         if (depth := len(parts)) not in self._by_ending:
             index: dict[str, str | list[str]] = {}
             for path in self.paths if depth else ():
@@ -48,7 +48,7 @@ class ImageIndex:
         return bool(self.find(_parts(written)[-1:]))
 
     def split_of(self, path: str) -> Split | None:
-        """By the first folder that is named for one."""
+        """Returns the split of the first folder that is named for one."""
         if (folder := path.removeprefix(self._prefix).rpartition("/")[0]) not in self._splits:
             self._splits[folder] = next(filter(None, map(split_of_folder, folder.split("/"))), None)
         return self._splits[folder]
@@ -65,14 +65,14 @@ def _key(parts: Sequence[str]) -> str:
 
 
 def as_written(written: Sequence[str], folder: Path) -> list[str] | None:
-    """The paths from this folder on, if most of the files are there."""
+    """Returns the paths from this folder on, if most of the files are there."""
     locate = partial(_located, os.path.join(folder, ""), cache(_names_in))  # noqa: PTH118
     sample = _some_of(written)
     return list(map(locate, written)) if 2 * sum(map(os.path.isfile, map(locate, sample))) >= len(sample) else None
 
 
 def looked_up(written: Sequence[str], index: ImageIndex, split: Split, table: Path) -> list[str] | None:
-    """None unless most are found. The others get a path that does not exist, and count as unreadable.
+    """Returns the paths if most are found. The others get a path that does not exist, and count as unreadable.
 
     All paths lose the same number of leading folders, so that a missing cats/1.jpg never becomes dogs/1.jpg.
     """
@@ -133,7 +133,7 @@ def _located(folder: str, names_in: Callable[[str], dict[str, str | None]], writ
 
 
 def _names_in(folder: str) -> dict[str, str | None]:
-    """None for a spelling that fits several files."""
+    """Maps folded names to real ones, and a spelling that fits several files to None."""
     names: dict[str, str | None] = {}
     try:
         for name in os.listdir(folder or "."):  # noqa: PTH208

@@ -70,7 +70,7 @@ class ImageTable:
         return self._as_written is not None
 
     def located(self, own: Split) -> tuple[dict[Split, list[int]], list[str], bool]:
-        """The rows of each split, each row's path, and whether the images were found. `own` is the table's split."""
+        """Returns each split's rows, each row's path, and whether the images were found. `own` is the table's split."""
         if own not in self._found:
             with without_collecting():
                 self._found[own] = self._locate(own)
@@ -151,7 +151,7 @@ def _open_whole(tables: Sequence[ImageTable], split: Split, training: Table | No
 
 
 def _label_columns(table: Table, config: Reading, training: Table | None) -> tuple[list[str], list[list[str]]]:
-    """Their names, and their cells."""
+    """Returns the names of the labels' columns, and their cells."""
     own = [plain(name) for name in table.header or ()]
     if training and training.header and own:
         theirs = [plain(name) for name in training.header]

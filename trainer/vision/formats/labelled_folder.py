@@ -57,7 +57,7 @@ class LabelledFolder:
         return split_in(path.relative_to(self._root).as_posix())
 
     def _read(self, path: Path) -> ImageTable | None:
-        """None for a file that lists no images, or holds a model's answers."""
+        """Returns none for a file that lists no images, or holds a model's answers."""
         if path not in self._tables:
             self._tables[path] = None
             with suppress(NoListError if path.suffix.lower() in _TABLES else UserError):
@@ -75,7 +75,7 @@ class LabelledFolder:
         return []
 
     def open(self, has_other_data: bool) -> SplitOpeners | None:
-        """None if neither tables nor class folders give labels."""
+        """Returns none if neither tables nor class folders give labels."""
         train = self._roles.of("train")
         by_folders = (
             has_classes(train, self._config.known) if train else any(map(has_classes, self._roles.splits.values()))
@@ -121,7 +121,7 @@ class LabelledFolder:
         return None
 
     def _best(self, tables: list[ImageTable]) -> list[ImageTable]:
-        """Those that name their labels. Several must be the parts of one: of one name, each beside its images."""
+        """Keeps the tables that name their labels. Several must be parts of one, named alike, beside their images."""
         for prefers in (self._names_labels, lambda one: one.table.path.parent == self._root):
             tables = (list(filter(prefers, tables)) or tables) if len(tables) > 1 else tables
         paths = [one.table.path for one in tables]
@@ -140,7 +140,7 @@ class LabelledFolder:
         return False
 
     def _against_folders(self) -> list[ImageTable]:
-        """The tables that say something else of the images than their class folders do."""
+        """Returns the tables that say something else of the images than their class folders do."""
         for split in ("train", None):
             tables = self._candidates(split, with_text=False)
             if split and (meant := [one for one in tables if self._is_meant(one)]):
@@ -174,7 +174,7 @@ class LabelledFolder:
         return one.table.path.parent == self._root and one.is_as_written
 
     def _covers(self, one: ImageTable) -> bool:
-        """Whether it lists most images of the folders that it reaches into, and is no mere note on a few."""
+        """Tells whether it lists most images of the folders that it reaches into, and is no mere note on a few."""
         try:
             _, paths, is_found = one.located("train")
         except UserError:
@@ -193,7 +193,7 @@ class LabelledFolder:
         return [os.path.join(parent, "") for parent in class_parents(self._roles.of("train"))]  # noqa: PTH118
 
     def _folder_of(self, path: str) -> str | None:
-        """The class folder that a training image is in."""
+        """Returns the class folder that a training image is in."""
         return next(
             (path.removeprefix(one).partition("/")[0] for one in self._class_parents if path.startswith(one)), None
         )
@@ -267,7 +267,7 @@ class LabelledFolder:
         return source
 
     def _labelling(self, split: Split, config: Reading) -> Iterator[ImageTable]:
-        """The tables that give classes to a split's loose images."""
+        """Yields the tables that give classes to a split's loose images."""
         index = self._finder.indexes[-1]
         for path in sorted(
             self._files, key=lambda path: (self._split_of(path) != split, path.suffix.lower() not in _TABLES)
@@ -290,7 +290,7 @@ class LabelledFolder:
                     yield one
 
     def _listed_in_order(self, split: Split, config: Reading, folders: Sequence[Path]) -> "partial[Records] | None":
-        """From a file with a label on each line, for the images in the order of their names."""
+        """Opens a file with a label on each line, for the images in the order of their names."""
         lists = [path for path in self._files if self._split_of(path) == split and path.suffix.lower() == ".txt"]
         images = [path for folder in folders for path in images_in(str(folder))] if lists else []
         for path in sorted(lists, key=lambda path: "truth" in path.name):

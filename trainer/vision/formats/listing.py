@@ -93,12 +93,12 @@ def has_images(folder: Path) -> bool:
 
 
 def image_folders(parent: Path, most: int | None = None) -> list[Path]:
-    """Those directly in it that have an image at any depth."""
+    """Returns the folders directly in it that have an image at any depth."""
     return list(islice(filter(has_images, (Path(folder.path) for folder in folders_in(parent))), most))
 
 
 def find_images(given: str | os.PathLike[str]) -> Iterator[str]:
-    """Those of a path, a folder or a pattern, by name. What matches nothing is passed on, for the decoder to name."""
+    """Yields the images of a path, folder or pattern. What matches nothing is passed on, for the decoder to name."""
     path = os.path.expanduser(given)  # noqa: PTH111 (Path would rewrite the user's spelling)
     is_pattern = glob.has_magic(path) and not os.path.lexists(path)
     matches = sorted(glob.glob(path, recursive=True)) if is_pattern else []  # noqa: PTH207

@@ -117,7 +117,7 @@ def open_files(files: Sequence[Path], root: Path | None, config: Reading) -> Spl
 
 
 def _sets_in(root: Path, depth: int) -> dict[str, list[Path]]:
-    """Those that are not image files."""
+    """Returns the sets that are not image files, by their format."""
     sets = defaultdict(list)
     for path in _candidates(root, depth):
         if (kind := _kind_by_name(path)) and path.is_file():

@@ -108,7 +108,7 @@ class Architecture(nn.Module):
         return self.weight.softmax(1)
 
     def derived(self) -> list[list[dict[str, Any]]]:
-        """For each node, its two strongest edges, each with its strongest primitive other than none."""
+        """Keeps each node's two strongest edges, each with its strongest primitive other than none."""
         names = [name for name in PRIMITIVES if name != "none"]
         strengths, choices = self.forward().detach()[:, : len(names)].max(1)
         nodes: list[list[dict[str, Any]]] = []

@@ -14,7 +14,7 @@ class InputDefaults:
     classes: int | None = None  # that its published head scores
 
     def preprocessing(self) -> dict[str, Any]:
-        """That of pretrained weights, as a run would record it."""
+        """Returns the preprocessing of pretrained weights, as a run would record it."""
         assert self.statistics
         mean, std = self.statistics
         recorded = {"image_size": (self.size, self.size), "channels": len(mean), "mean": mean, "std": std}

@@ -50,11 +50,11 @@ class Cell:
         return [[int((start, end) in self.edges) for end in vertices] for start in vertices]
 
     def feeders(self, vertex: int) -> list[int]:
-        """The interior vertices with an edge to this one."""
+        """Returns the interior vertices with an edge to this one."""
         return [start for start in range(1, vertex) if (start, vertex) in self.edges]
 
     def channels(self, total: int) -> dict[int, int]:
-        """Of each vertex but the input, where the output has `total`."""
+        """Returns the channels of each vertex but the input, where the output has `total`."""
         output = len(self.ops) - 1
         sharing = self.feeders(output)
         if total < len(sharing):
@@ -65,7 +65,7 @@ class Cell:
         return counts | {output: total}
 
     def renumberings(self) -> set["Cell"]:
-        """The same graph with its interior vertices in any order. The table holds one of them."""
+        """Returns the same graph with its interior vertices in any order. The table holds one of them."""
         cells, output = set(), len(self.ops) - 1
         for interior in permutations(range(1, output)):
             order = (0, *interior, output)

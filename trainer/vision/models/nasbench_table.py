@@ -48,7 +48,7 @@ class Table:
         return cls(rows, path)
 
     def by_rank(self, rank: int) -> int:
-        """From 0 for the worst. A negative rank counts from the best."""
+        """The rank is 0 for the worst cell, and a negative rank counts from the best."""
         if not isinstance(rank, int) or not -len(self._rows) <= rank < len(self._rows):
             raise ValueError(f"{self._path} has the ranks 0 to {len(self._rows) - 1}")
         return rank % len(self._rows)

@@ -77,7 +77,7 @@ def _from_factory(config: ModelConfig, facts: dict[str, Any]) -> nn.Module:
 
 
 def _library(config: ModelConfig) -> ModuleType | None:
-    """The module for torchvision's or timm's models. Importing either takes seconds."""
+    """Returns the module for torchvision's or timm's models. Importing either takes seconds."""
     if config.name == GIVEN_TO_FIT:
         raise UserError(
             "This run's model was passed to fit as an object. Pass it again, or set model.name to a factory."

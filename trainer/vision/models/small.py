@@ -28,7 +28,7 @@ def mlp(
 def convnet(
     num_classes: int, in_channels: int, widths: Sequence[int] = (32, 64, 128), dropout: float = 0.1
 ) -> nn.Module:
-    """A conv-BatchNorm-ReLU stage for each width, with pooling between them. Takes any image size."""
+    """Has a conv-BatchNorm-ReLU stage for each width, with pooling between them. It takes any image size."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([in_channels, *widths]):
         if layers:

@@ -17,7 +17,7 @@ PREFIX = "timm/"
 
 
 def _description(name: str) -> dict[str, Any]:
-    """What timm knows of the published weights."""
+    """Returns what timm knows of the published weights."""
     try:
         origin, place = parse_model_name(name)
         if origin:

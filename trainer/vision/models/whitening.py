@@ -19,7 +19,7 @@ def images_to_fit(shape: Sequence[int]) -> int:
 
 
 def whitening(channels: int, patch: int, stride: int, components: int, images: Tensor | None) -> nn.Conv2d:
-    """The patches' largest principal components at unit variance, each with both signs so that a ReLU loses nothing.
+    """Returns the patches' main components at unit variance, each with both signs so that a ReLU loses nothing.
 
     Without `images`, its weights are to be loaded.
     """

@@ -11,7 +11,7 @@ _ALIGNMENT = 64  # in bytes, as torch's own
 
 
 def empty_batch(shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-    """From plain malloc. Before glibc 2.38, torch's aligned block may not fit the hole that the last batch has left."""
+    """Uses plain malloc. Before glibc 2.38, torch's aligned block may not fit the hole that the last batch left."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     block = np.empty(size + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT

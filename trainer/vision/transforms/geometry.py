@@ -69,12 +69,12 @@ class Geometry:
         return None
 
     def box(self, draws: list[float], height: int, width: int) -> Box:
-        """The random crop of an image."""
+        """Returns the random crop of an image."""
         assert self.crop_scale
         return random_box(height, width, self.crop_scale, draws, self._aspect(height, width))
 
     def _aspect(self, height: int, width: int) -> float:
-        """The width over the height that random crops lie around. It stretches them as validation does its images."""
+        """Returns the aspect ratio that random crops lie around, so that they stretch as validation's images do."""
         rows, columns = self.size
         if self.fit == "crop" and (rows == columns or self.square_crops):
             return 1
@@ -101,7 +101,7 @@ class Geometry:
 
 
 def _middle(image: np.ndarray, aspect: float) -> np.ndarray:
-    """Without the ends of a long, thin image, which a centre crop would drop after they were enlarged."""
+    """Drops the ends of a long, thin image, which a centre crop would drop after they were enlarged."""
     longest = math.ceil(aspect * min(image.shape[:2])) + _KERNEL_REACH
     top, left = (max(0, side - longest) // 2 for side in image.shape[:2])
     return image[top : image.shape[0] - top, left : image.shape[1] - left]
@@ -114,7 +114,7 @@ def _as_batch(image: np.ndarray) -> Tensor:
 def random_box(
     height: int, width: int, scale: tuple[float, float], draws: list[float], around: float = 1
 ) -> tuple[int, int, int, int]:
-    """Top, left, height and width of an Inception-style crop. torchvision's would draw from the global generator."""
+    """Draws an Inception-style crop: top, left, height and width. torchvision would use the global generator."""
     *tries, down, across = draws
     for size_draw, aspect_draw in zip(tries[::2], tries[1::2], strict=True):
         area = height * width * (scale[0] + size_draw * (scale[1] - scale[0]))

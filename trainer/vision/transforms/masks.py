@@ -16,13 +16,13 @@ _ERASED_SHARE, _ERASED_ASPECT = (0.02, 0.33), (0.3, 3.3)  # torchvision's
 
 
 def cut_out(images: Tensor, side: int, draws: np.ndarray) -> Tensor:
-    """A square around any pixel, so that it may reach past the edge (DeVries and Taylor, 2017)."""
+    """Masks a square around any pixel, so that it may reach past the edge (DeVries and Taylor, 2017)."""
     corners = (draws * images.shape[1:3]).astype(np.int64) - side // 2
     return _blanked(images, corners, corners + side)
 
 
 def erased(images: Tensor, probability: float, draws: np.ndarray) -> Tensor:
-    """The first of ten random rectangles that fits, as torchvision's RandomErasing takes for one image."""
+    """Masks the first of ten random rectangles that fits, as torchvision's RandomErasing does for one image."""
     size = np.array(images.shape[1:3])
     areas = size.prod() * np.interp(draws[:, 3 : 3 + _TRIES], (0, 1), _ERASED_SHARE)
     aspects = np.exp(np.interp(draws[:, 3 + _TRIES :], (0, 1), np.log(_ERASED_ASPECT)))
