@@ -18,7 +18,7 @@ for name in [
     )
 ]:
     del os.environ[name]
-os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
 # New interpreters find `support` and `sitecustomize` in this folder, and the same trainer as this process does.
 _inherited = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
 os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(Path(__file__).parent), *_inherited]))

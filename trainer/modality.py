@@ -85,6 +85,9 @@ class Modality(ABC):
     def prepared(self, sample: Any, preprocessors: Sequence[Any], /) -> list[Tensor]:
         """Prepares one sample for each of several models. It raises UnreadableError for one that cannot be read."""
 
+    def check_named(self, words: Sequence[str]) -> None:  # noqa: B027
+        """Raises for a word of `trainer predict` that names no sample, before any is predicted."""
+
     def make_task(self, request: TaskRequest, world: World) -> Task:
         """Every process must call this."""
         return supervised_task(request)

@@ -48,7 +48,7 @@ def test_the_test_split_is_scored_once_with_the_last_weights(tmp_path):
     model.register_forward_hook(lambda module, inputs, _: None if module.training else scored.append(len(inputs[0])))
     settings = ["train.steps=4", "data.mean=0", "data.std=1", "eval.batch_size=8", "ema.decay=0.5"]
     result = trainer.fit(config_for("set"), settings, model=model)
-    assert scored[1:] == [5, 5, 5, 5, 7, 7]  # each evaluation is of the weights and of their average
+    assert scored[2:] == [5, 5, 5, 5, 7, 7]  # two probes, and then the weights and their average at each evaluation
     images, labels = torch.utils.data.default_collate(list(datasets.ImageFolder("set/test", transforms.ToTensor())))
     loss = torch.nn.functional.cross_entropy(model.eval()(images), labels).item()
     assert (result.summary["test_samples"], result.summary["test_loss"]) == (7, pytest.approx(loss, abs=1e-6))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support.runs import ROOT, succeed
+from support.runs import ROOT, command, succeed
 from trainer.utils.extras import EXTRAS
 
 NEEDING = {
@@ -70,3 +70,18 @@ def test_each_extra_installs_the_modules_that_it_is_named_for_and_all_names_them
         f"portable-trainer[{','.join(sorted(extras.keys() - {'all', 'examples', 'bench', 'dev'}))}]"
     ]
     assert len(project["dependencies"]) <= 32
+
+
+def test_onnx_runtime_is_told_to_send_no_telemetry_before_it_is_imported(monkeypatch):
+    script = """
+import os, sys
+def stop_at_the_import(event, arguments):
+    if event == "import" and arguments[0] == "onnxruntime":
+        os._exit(0 if os.environ.get("ORT_DISABLE_TELEMETRY") == "1" else 3)
+sys.addaudithook(stop_at_the_import)
+import trainer
+trainer.load(sys.argv[1])
+os._exit(4)
+"""
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    assert command("-c", script, ROOT / "tests/stored/export-v2.onnx", program=[sys.executable]).returncode == 0

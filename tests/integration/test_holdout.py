@@ -55,14 +55,14 @@ def test_a_run_that_starts_from_the_weights_holds_out_the_same_images(run):
 
 def test_scoring_training_images_is_warned_of(run):
     shutil.copytree("photos", "copy")
-    assert "was trained on some of these images" in in_this_process("eval", run, "data.val=copy")[2]
+    assert "was trained on some of these samples" in in_this_process("eval", run, "data.val=copy")[2]
 
 
 def test_an_image_in_both_splits_and_a_small_validation_set_are_warned_of(messages):
     write_folders(Path("set"), train=30, val=4)
     shutil.copy("set/train/cow/002.png", "set/val/cow/copy.png")
     trainer.fit(SHORT, "data.source=set")
-    assert "1 of the 5 validation images are training images too, such as set/val/cow/copy.png" in messages.text
+    assert "1 of the 5 validation samples are training samples too, such as set/val/cow/copy.png" in messages.text
     assert "only 5 validation images, so each is 20% of the score" in messages.text
 
 

@@ -16,10 +16,9 @@ from support.groups import in_group
 from support.images import write_folders
 from support.runs import answer, config_for, cut_at, difference, in_this_process, summary
 from trainer import UserError, load_config
-from trainer.data import Request
+from trainer.data import Request, unreadable
 from trainer.storage.cache import release_all
 from trainer.vision import encoded
-from trainer.vision.decoding import screening
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
 
@@ -75,7 +74,7 @@ def test_past_the_limit_the_run_stops_and_can_go_on(broken):
 
 def test_auto_is_lazy_for_a_large_set_and_a_run_keeps_its_mode(pictures, monkeypatch):
     assert trainer.fit(config_for(pictures), "train.steps=2", "run.dir=old").config.data.screen is True
-    monkeypatch.setattr(screening, "_MOST_SCREENED", 50)
+    monkeypatch.setattr(unreadable, "_MOST_SCREENED", 50)
     assert trainer.fit(config_for(pictures), "train.steps=3", "run.dir=old").config.data.screen is True
     read, original = set(), encoded.EncodedSource.image
     monkeypatch.setattr(

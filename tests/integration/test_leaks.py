@@ -131,7 +131,7 @@ def test_a_start_from_weights_scores_no_image_that_they_trained_on(first, second
 def test_weights_that_trained_on_everything_get_no_hold_out_of_it(keys):
     source = write("folders", noise("alike"))
     trainer.fit(BRIEFLY, source, "data.holdout=0", "run.dir=first")
-    with pytest.raises(UserError, match=r"trained on some of the images that would validate it. Set data.val"):
+    with pytest.raises(UserError, match=r"trained on some of the samples that would validate it. Set data.val"):
         trainer.fit(BRIEFLY, source, keys.split(), "model.weights=first", "run.dir=second")
 
 
@@ -154,7 +154,7 @@ def test_a_start_from_a_run_whose_hold_out_leaked_keeps_only_its_unseen_images(k
 def test_a_resume_of_a_streamed_hold_out_does_not_read_the_set_again(messages):
     settings = [*BRIEFLY, write("tar", noise("copies")), "data.stream=true", "checkpoint.every_steps=2"]
     trainer.fit(settings, "data.cache_dir=first", "run.dir=unbroken")
-    assert "read once, to know their images" in messages.text
+    assert "read once, to know their samples" in messages.text
     messages.clear()
     trainer.fit(settings, "data.cache_dir=second", f"run.dir={cut_at(2, 'unbroken', 'run')}")
     assert "read once" not in messages.text and difference("unbroken", "run") == 0

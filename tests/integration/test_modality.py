@@ -99,7 +99,7 @@ def test_its_folds_validate_each_row_once(settings):
 
 
 def test_the_keys_of_images_are_refused(settings):
-    with pytest.raises(UserError, match=r"augment\.flip"):
+    with pytest.raises(UserError, match="augment is for images"):
         trainer.fit(settings, "augment.flip=true")
 
 

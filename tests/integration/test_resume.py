@@ -94,7 +94,7 @@ def test_a_checkpoint_is_what_the_specification_says(finished):
     manifest = json.loads((folder / "checkpoint.json").read_text())
     recorded = manifest.pop("sha256")
     assert hashlib.sha256(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()).hexdigest() == recorded
-    assert (manifest["format_version"], manifest["progress"]["step"]) == (4, 20)
+    assert (manifest["format_version"], manifest["progress"]["step"]) == (5, 20)
     assert {path.name for path in folder.iterdir()} == {
         "checkpoint.json",
         *(file["name"] for file in manifest["files"]),
@@ -275,7 +275,7 @@ def test_with_every_checkpoint_damaged_nothing_is_lost(settings, killed):
 
 
 def test_a_later_format_asks_for_an_upgrade(settings, killed):
-    (NEWEST / "checkpoint.json").write_text('{"format_version": 5}')
+    (NEWEST / "checkpoint.json").write_text('{"format_version": 6}')
     with pytest.raises(UserError, match=r"format version 5.*Upgrade"):
         trainer.fit(settings)
 

@@ -15,6 +15,7 @@ from support.groups import in_group
 from support.images import write_folders
 from support.runs import config_for, cut_at, difference, summary, untimed_rows
 from trainer import UserError
+from trainer.data import files
 from trainer.vision import encoded
 
 BROKEN = {"train/bee/004.png": "truncated", "val/ant/003.png": "it is empty"}
@@ -66,7 +67,7 @@ def test_past_the_stated_share_the_run_stops_before_it_writes(root):
 
 @pytest.mark.parametrize("layout", [[], STREAMED])
 def test_without_the_screen_the_first_broken_image_stops_the_run(root, layout):
-    with pytest.raises(UserError, match=r"^Cannot read the image \S+/train/bee/004.png: .*truncated"):
+    with pytest.raises(UserError, match=r"^Cannot read \S+/train/bee/004.png: .*truncated"):
         trainer.fit(config_for(str(root / "broken")), "data.screen=false", "data.mean=0", "data.std=1", layout)
 
 
@@ -92,8 +93,8 @@ def test_a_cache_that_cannot_be_written_is_reported_and_costs_only_time(root, me
 
 
 def test_a_signal_ends_the_preparation(root, monkeypatch):
-    stamp_of = encoded.stamp_of
-    monkeypatch.setattr(encoded, "stamp_of", lambda path: os.kill(os.getpid(), signal.SIGUSR1) or stamp_of(path))
+    stamp_of = files.stamp_of
+    monkeypatch.setattr(files, "stamp_of", lambda path: os.kill(os.getpid(), signal.SIGUSR1) or stamp_of(path))
     with pytest.raises(trainer.Stopped):
         trainer.fit(config_for(str(root / "clean")), "run.dir=run")
     assert not Path("run").exists()

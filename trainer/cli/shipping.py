@@ -87,8 +87,6 @@ def predict(
         raise UserError("--probabilities goes with --submission, and --format and --top-k do not. Remove it.")
     layers = [word for word in words if is_override(word) and "/" not in word.partition("=")[0] and not _exists(word)]
     paths = [word for word in words if word not in layers]
-    if absent := [path for path in paths if not (_exists(path) or "://" in path)]:
-        raise UserError(f"{absent[0]} does not exist, and matches nothing. Name images, folders or patterns.")
     from trainer.commands.predict import Options, predict
 
     options = Options(weights, top_k, batch_size, output, strict, submission, probabilities, embeddings)

@@ -51,6 +51,7 @@ def predict(run: str, words: list[str], layers: list[str], options: Options) -> 
             pass  # it is refused before the work
     models = Ensemble([_classifier(fold, layers, options.weights) for one in runs for fold in with_folds(one)])
     modality = models.members[0].modality
+    modality.check_named(paths)
     submission = Submission(options.submission, paths, load_config(layers), modality) if options.submission else None
     if not (submission or any(modality.find_inputs(paths))):
         where, noun = ", ".join(paths) or "the command", modality.noun

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,6 +20,9 @@ from trainer.data.targets import Target
 from trainer.errors import UserError
 from trainer.utils import first_line
 from trainer.utils.extras import require
+
+# ONNX Runtime would report to Microsoft as it is imported, before any call could stop it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 SUFFIXES = {".onnx": "onnx", ".pt2": "pt2"}
 EXPORT_VERSION = 2
@@ -83,7 +87,7 @@ def onnx_session(path: Path, optimized_copy: Path | None = None) -> Any:
     require("Running an ONNX file", "onnxruntime")
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
+    onnxruntime.disable_telemetry_events()  # for a process that had imported it before
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     # Idle threads would otherwise keep the cores from the image decoding between two batches.

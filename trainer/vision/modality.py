@@ -1,7 +1,8 @@
 """Images, as a modality."""
 
+import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainer.config.schema import ModelConfig
 from trainer.data import DataModule
 from trainer.data.splits.opening import Splits
 from trainer.distributed.world import World
+from trainer.errors import UserError
 from trainer.modality import Modality, Purpose
 from trainer.tasks.base import Task
 from trainer.tasks.choice import TaskRequest, supervised_task
@@ -62,6 +64,11 @@ class Images(Modality):
                 yield from ((path, path) for path in find_images(item))
             else:
                 yield None, item
+
+    def check_named(self, words: Sequence[str]) -> None:
+        for word, path in zip(words, map(os.path.expanduser, words), strict=True):
+            if not (os.path.lexists(path) or any(glob.iglob(path, recursive=True))):  # noqa: PTH207
+                raise UserError(f"{word} does not exist, and matches nothing. Name images, folders or patterns.")
 
     def make_task(self, request: TaskRequest, world: World) -> Task:
         config, teacher = request.config, load_teacher(request, world)
