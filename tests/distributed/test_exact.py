@@ -12,7 +12,7 @@ from torchmetrics import MeanSquaredError
 import trainer
 from support import language
 from support.groups import in_group
-from support.runs import Run, Runs, command, config_for, cut_at, difference, summary, untimed_rows
+from support.runs import Run, Runs, command, config_for, cut_at, difference, quick_where, summary, untimed_rows
 from trainer.backend.exact.norm import exact_norm
 from trainer.config.plan import make_plan
 from trainer.distributed.world import alone
@@ -34,7 +34,7 @@ QUICK = [("awkward", backend, processes) for backend in BACKENDS for processes i
 QUICK += [("bf16", "zero3", 2), ("bf16", "fsdp", 3), ("skipping", "ddp", 3), ("tangled", "fsdp", 2)]
 QUICK += [("muon", "zero3", 3), ("muon", "fsdp", 2), ("muon", "zero1", 2), ("lamb", "zero2", 3), ("lamb", "fsdp", 3)]
 EVERY = [(recipe, backend, processes) for recipe in list(RECIPES)[:4] for backend in BACKENDS for processes in (2, 3)]
-CASES = QUICK + [
+CASES = quick_where(lambda recipe, _, processes: (recipe == "awkward") != (processes == 2), QUICK) + [
     pytest.param(*case, marks=pytest.mark.slow)
     for case in EVERY
     if case not in QUICK and (case[0] == "resnet" or case[2] == 3)
@@ -116,6 +116,7 @@ MODELS = {"gpt2": lambda: language.gpt2(0.1), "bert": lambda: language.bert("For
 
 
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.slow
 def test_a_transformer_on_unequal_token_counts(kind):
     def train(*layout):
         torch.manual_seed(0)

@@ -127,6 +127,7 @@ def test_a_save_that_the_disk_refuses_ends_every_process_and_leaves_the_earlier_
     assert resumes_to_the_unbroken_run(*settings, "schedule.name=constant")
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_really_full(config):
     private_mounts = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
     Path("disk").mkdir()

@@ -62,6 +62,7 @@ def test_mixed_precision_follows_one_process(root, precision):
 
 
 @pytest.mark.parametrize(("recipe", "writer", "reader"), RESUMES)
+@pytest.mark.slow
 def test_checkpoints_travel_to_and_from_fsdp(root, recipe, writer, reader):
     resumed, unbroken = root / f"{recipe}-{writer}-{reader}", root / f"{recipe}-{writer}"
     assert difference(unbroken, resumed) <= (0 if writer == reader else 1e-5)
@@ -70,6 +71,7 @@ def test_checkpoints_travel_to_and_from_fsdp(root, recipe, writer, reader):
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "zero3"])
+@pytest.mark.slow
 def test_the_first_process_builds_a_large_model_and_each_gets_it_back_also_from_a_finished_run(root, pictures, layout):
     alone = root / "tangled-single"
 

@@ -110,6 +110,7 @@ def test_blocks_are_found_that_keep_less_and_give_the_same_gradients(name):
 
 
 @pytest.mark.parametrize("strategy", SHARDED)
+@pytest.mark.slow
 def test_bf16_weights_follow_autocast_and_resume(root, strategy):
     folder = root / f"half-{strategy}"
     assert 0 < difference(root / "autocast", folder) < difference(root / "autocast", root / "still") / 10

@@ -6,7 +6,7 @@ import torch
 import trainer
 from support.groups import in_group
 from support.nets import Net
-from support.runs import Run, Runs, config_for, difference, summary, untimed_rows, weights
+from support.runs import Run, Runs, config_for, difference, quick_where, summary, untimed_rows, weights
 
 LAYOUTS = {
     "ddp": ["backend/ddp"],
@@ -44,6 +44,10 @@ MIXED = [(recipe, layout) for recipe in ("bf16", "fp16") for layout in [*STRATEG
 UNEVEN = [("awkward-adamw", layout) for layout in STRATEGIES]
 
 
+def is_quick(recipe, layout):
+    return recipe in ("plain", "awkward-adamw", "skipping") or (recipe, layout) == ("wide", "zero3")
+
+
 def runs_on(processes, root, pictures, pairs):
     cases = {f"{recipe}-{layout}": Run(processes, RECIPES[recipe] + LAYOUTS[layout]) for recipe, layout in pairs}
     return Runs(root, config_for(pictures), cases)
@@ -65,7 +69,7 @@ def on_three(tmp_path_factory, pictures):
     return runs_on(3, tmp_path_factory.mktemp("three"), pictures, UNEVEN)
 
 
-@pytest.mark.parametrize(("recipe", "layout"), EXACT)
+@pytest.mark.parametrize(("recipe", "layout"), quick_where(is_quick, EXACT))
 def test_two_processes_end_where_one_does(alone, on_two, recipe, layout):
     folder = on_two / f"{recipe}-{layout}"
     assert difference(alone / recipe, folder) < 1e-5
@@ -85,7 +89,7 @@ def test_the_recipes_differ_by_far_more_than_the_tolerance(alone):
         assert difference(alone / "plain", alone / recipe) > 1e-2
 
 
-@pytest.mark.parametrize(("precision", "layout"), MIXED)
+@pytest.mark.parametrize(("precision", "layout"), quick_where(lambda _, layout: layout in ("ddp", "zero2"), MIXED))
 def test_mixed_precision_follows_one_process_and_keeps_fp32_weights(alone, on_two, precision, layout):
     folder = on_two / f"{precision}-{layout}"
     assert summary(folder)["precision"] == precision

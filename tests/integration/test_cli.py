@@ -100,6 +100,7 @@ def test_a_terminal_gets_the_live_display():
 
 @pytest.mark.parametrize(("own", "spins"), [({}, "500"), ({"GOMP_SPINCOUNT": "7"}, "7")])
 @pytest.mark.skipif(sys.platform != "linux", reason="it asks GNU OpenMP")
+@pytest.mark.slow
 def test_beside_other_work_openmp_spins_briefly_unless_the_user_says_otherwise(own, spins, monkeypatch):
     monkeypatch.delenv("OMP_WAIT_POLICY")
     monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)

@@ -51,6 +51,7 @@ def test_the_pixels_and_labels_are_those_that_were_written(locations, name):
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.slow
 def test_each_source_trains_to_the_same_weights_on_any_layout(locations, reference, on_two, name):
     for number, layout in enumerate([[], [STREAMED, "data.workers=0"], [STREAMED, "data.workers=2"]]):
         run = trainer.fit(config_for(str(locations[name])), SHORT, layout, f"run.dir=run{number}")
@@ -60,6 +61,7 @@ def test_each_source_trains_to_the_same_weights_on_any_layout(locations, referen
     assert summary(on_two / name)["val_samples"] == 13
 
 
+@pytest.mark.slow
 def test_a_set_on_the_hub(locations, reference):
     script = f"""
 import datasets, trainer

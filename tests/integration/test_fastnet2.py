@@ -60,6 +60,7 @@ def root(tmp_path_factory, pictures):
 
 @pytest.mark.parametrize("backend", ["zero3", "fsdp"])
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow
 def test_a_recipe_is_the_same_run_with_sharded_weights(root, name, backend):
     assert difference(root / name, root / f"{name}-{backend}") < 1e-5
 

@@ -47,6 +47,7 @@ def foreign_content(rng):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_foreign_files_under_our_names_outlive_every_command_that_writes(finished, config, seed):
     rng, planted = random.Random(seed), {}
     if seed % 3:
@@ -85,6 +86,7 @@ def test_a_run_goes_on_beside_side_files_of_the_users(pictures, finished):
     assert {path.read_text() for path in (*mine, note)} == {"mine"}
 
 
+@pytest.mark.slow
 def test_our_own_output_may_be_written_again_but_not_the_weights_or_a_photo(finished, config, pictures):
     shutil.copy(ROOT / "tests/stored/export-v1.onnx", "a.onnx")
     assert in_this_process("export", finished, "--out=a.onnx")[0] == 0

@@ -79,6 +79,7 @@ def is_alive(pid):
 
 
 @pytest.mark.parametrize("ending", ["Ctrl-C twice", "SIGKILL"])
+@pytest.mark.slow
 def test_a_stalled_worker_does_not_outlive_the_run(ending):
     Path("stalling.py").write_text(STALLING)
     with ForkedPython(["stalling.py"], env=dict(os.environ), stderr=subprocess.PIPE, text=True) as process:

@@ -68,6 +68,7 @@ def test_it_predicts_from_the_run_and_from_an_export(run):
     assert status == 0 and "bee" in output
 
 
+@pytest.mark.slow
 def test_no_command_imports_vision_for_it(settings):
     commands = [
         ["data", "check", *settings],

@@ -85,6 +85,7 @@ def root(tmp_path_factory, pictures):
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE + WHOLE)
+@pytest.mark.slow
 def test_its_state_resumes_here_and_on_other_layouts(root, name):
     assert difference(root / f"{name}/one", root / f"{name}/resumed") == 0
     for folder in ["two", "back"] if name in LAYOUTS else []:

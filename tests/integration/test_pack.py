@@ -63,6 +63,7 @@ def files():
 
 
 @pytest.mark.parametrize("chosen", [[], SHRUNK[:1], SHRUNK], ids=str)
+@pytest.mark.slow
 def test_every_state_of_the_pack_gives_the_run_that_has_none(photos, chosen):
     base = [config_for(str(photos)), CROPPED, chosen]
     without = trainer.fit(base, "data.pack=false", "run.dir=without").dir

@@ -36,6 +36,7 @@ SHRUNK = {
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if not name.startswith("backend/")])
+@pytest.mark.slow
 def test_every_config_trains(name, pictures):
     layers = RMSPROP if name == RMSPROP[1] else name
     small = [

@@ -87,6 +87,7 @@ def test_every_way_to_a_prediction_gives_the_same(run):
 
 
 @pytest.mark.parametrize("suffix", ["onnx", pytest.param("pt2", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_int8_export_keeps_the_task_and_the_units(run, suffix):
     result, truth = run
     trained, exported, int8 = answer("export", result.dir, "--int8", "--out", f"m.{suffix}", "--json")["models"]

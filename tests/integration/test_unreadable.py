@@ -100,6 +100,7 @@ def test_a_signal_ends_the_preparation(root, monkeypatch):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_on_two_processes(root, tmp_path):
     def attempt(source, name, *overrides):
         try:

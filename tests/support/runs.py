@@ -11,6 +11,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 from safetensors.torch import load_file
 
 import trainer
@@ -164,3 +165,8 @@ def difference(first, second):
     gaps = [(a.double() - second[name].double()).abs().where(a != second[name], 0).max() for name, a in first.items()]
     assert not any(gap.isnan() for gap in gaps)
     return max(gaps).item()
+
+
+def quick_where(is_quick, cases):
+    """Marks the other cases of a matrix as slow, so that `make test` keeps a cross-section and CI runs them all."""
+    return [case if is_quick(*case) else pytest.param(*case, marks=pytest.mark.slow) for case in cases]
