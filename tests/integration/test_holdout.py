@@ -63,7 +63,7 @@ def test_an_image_in_both_splits_and_a_small_validation_set_are_warned_of(messag
     shutil.copy("set/train/cow/002.png", "set/val/cow/copy.png")
     trainer.fit(SHORT, "data.source=set")
     assert "1 of the 5 validation samples are training samples too, such as set/val/cow/copy.png" in messages.text
-    assert "only 5 validation images, so each is 20% of the score" in messages.text
+    assert "only 5 validation samples, so each is 20% of the score" in messages.text
 
 
 def test_a_lengthened_run_and_another_test_split_are_scored_again():

@@ -276,7 +276,7 @@ def test_with_every_checkpoint_damaged_nothing_is_lost(settings, killed):
 
 def test_a_later_format_asks_for_an_upgrade(settings, killed):
     (NEWEST / "checkpoint.json").write_text('{"format_version": 6}')
-    with pytest.raises(UserError, match=r"format version 5.*Upgrade"):
+    with pytest.raises(UserError, match=r"format version 6.*Upgrade"):
         trainer.fit(settings)
 
 

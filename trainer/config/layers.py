@@ -66,6 +66,8 @@ def gather(*layers: ConfigLike) -> Settings:
 def _migrated(layer: Settings) -> Settings:
     """A layer may be the config.yaml of a stored run, with keys of an earlier release."""
     values = migrate_config({key: setting.value for key, setting in layer.items()})
+    for key in values.keys() & RETIRED_KEYS:
+        raise UserError(f"{key} ({layer[key].origin}) is no longer a key. Remove it: a stored run keeps its own rules.")
     return {
         key: Setting(value, layer[key].origin if key in layer else "a retired key") for key, value in values.items()
     }
