@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from trainer.config import Config, ConfigLike, updated
 from trainer.config.schema import ModelConfig
@@ -26,58 +26,67 @@ if TYPE_CHECKING:
     from trainer.inference.classifier import Classifier, Ensemble
 
 T = TypeVar("T")
+Step = Callable[[Any, Any], Any]
 
 
 def fit(
     config: ConfigLike = (),
     *overrides: ConfigLike,
-    model: "nn.Module | None" = None,
+    model: "nn.Module | Callable[[], nn.Module] | None" = None,
     train_data: Any = None,
     val_data: Any = None,
     loss: Callable[[Any, Any], Any] | Literal["model"] | None = None,
     metrics: Mapping[str, Any] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
     count: Callable[[Any], Any] | None = None,
-    optimizer: "Callable[[nn.Module], torch.optim.Optimizer] | None" = None,
+    optimizer: "Callable[[nn.Module], torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer]] | None" = None,
     scheduler: "Callable[[torch.optim.Optimizer, int], Any] | None" = None,
     callbacks: Sequence[Any] | None = None,
+    step: Step | Mapping[str, Step] | None = None,
+    batch_loss: Callable[[dict[str, Any]], Any] | None = None,
 ) -> Result:
     """Trains, with the same loop as `trainer train`.
 
     Args:
         config: A mapping, a Config, a file, a shipped config's name, a "key=value" string, or a list of those.
         overrides: More of the same. Later ones win.
-        model: Replaces `model.name`, and is trained in place.
+        model: Replaces `model.name`, and is trained in place. It may be a function that builds the module.
         train_data: Replaces `data.source`: a dataset of (inputs, target) pairs or of dicts, which may be iterable.
         val_data: Like `train_data`, or a dict of such by name. Without it, the run has no validation.
         loss: Takes a batch's outputs and targets, and gives its mean or one value a sample.
             "model" takes the model's own. Default: that, if batches are dicts and it has one; else cross-entropy.
         metrics: By name, functions like `loss`, or torchmetrics objects for figures of the whole validation set.
         collate: Makes (inputs, targets) or a dict from a list of samples. Default: PyTorch's.
-        count: Takes a batch's targets, and gives the number of terms that the loss is a mean of. It is known for
-            the losses of torch and transformers, and is otherwise the number of samples.
+        count: Takes a batch's targets, and gives the number of terms that the loss is a mean of. By default
+            that is measured. With `step`, it takes the batch, and for several means gives a dict.
         optimizer: Takes the model, and gives an optimizer. Replaces the optim keys, but for clip_norm.
         scheduler: Takes the optimizer and the run's steps, and gives a scheduler. Replaces the schedule keys.
         callbacks: Objects with any of on_start, on_step, on_eval, on_end, state_dict and load_state_dict.
+        step: Takes the model and a batch, and gives the loss, or a dict with it under "loss" beside figures to log.
+            A dict of such functions gives phases, for which `optimizer` gives a dict with the same keys.
+        batch_loss: Takes what `step` gave for all of a step's samples, as a dict of tensors, and gives the loss.
 
     Raises:
         UserError: The config, the data or the objects cannot work.
         RunError: A fault with a known cause, such as a full disk or a loss that is not finite.
         Stopped: SIGTERM, SIGINT, SIGHUP or SIGUSR1 stopped the run, and it is saved.
     """
-    objects = UserObjects(model, train_data, val_data, loss, metrics, collate, count, optimizer, scheduler, callbacks)
+    objects = UserObjects(
+        model, train_data, val_data, loss, metrics, collate, count, optimizer, scheduler, callbacks, step, batch_loss
+    )
     settled, processes = _settle(follow_launcher(config, *overrides, script=sys.argv[1:]), objects)
     if processes == 1:
         return _run(settled, objects, model_everywhere=True)
     from trainer.distributed.launch.spawn import spawn
 
     result = spawn(partial(_run, settled, objects), processes)
-    if model is None:
+    if model is None or isinstance(model, type) or not hasattr(model, "state_dict"):
         return result
-    trained, own = result.model.state_dict(), model.state_dict()
-    model.load_state_dict({name: trained[name] for name in own})
+    given = cast("nn.Module", model)
+    trained, own = result.model.state_dict(), given.state_dict()
+    given.load_state_dict({name: trained[name] for name in own})
     # Quantized training has added its ranges to the other processes' copy, and not to this one.
-    return replace(result, model=model) if trained.keys() == own.keys() else result
+    return replace(result, model=given) if trained.keys() == own.keys() else result
 
 
 def evaluate(
@@ -89,13 +98,15 @@ def evaluate(
     metrics: Mapping[str, Any] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
     count: Callable[[Any], Any] | None = None,
+    step: Step | Mapping[str, Step] | None = None,
+    batch_loss: Callable[[dict[str, Any]], Any] | None = None,
 ) -> dict[str, Any]:
     """Scores a model as `fit` validates it, on any layout, and writes nothing. The arguments are those of `fit`.
 
     Returns:
         The figures under their names in a summary, such as val_loss.
     """
-    objects = UserObjects(model, None, val_data, loss, metrics, collate, count)
+    objects = UserObjects(model, None, val_data, loss, metrics, collate, count, step=step, batch_loss=batch_loss)
     settled = follow_launcher(config, *overrides, script=sys.argv[1:])
     if not settled.task.factory:
         replace(objects, train_data=val_data).check(settled)

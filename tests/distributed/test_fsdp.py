@@ -110,13 +110,7 @@ def test_a_unit_is_a_module_whose_weights_only_it_uses():
     assert set(units) == {"attention", "viewed", "overwriting.1", "tied", ""} and units[-1] == ""
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        (["backend/fsdp", "model.name=support.nets:Skipping"], "FSDP needs the same parameters"),
-        (["backend.sync_batchnorm=true"], "sync_batchnorm needs CUDA"),
-    ],
-)
+@pytest.mark.parametrize(("settings", "message"), [(["backend.sync_batchnorm=true"], "sync_batchnorm needs CUDA")])
 def test_what_cannot_work_is_refused(pictures, settings, message):
     with pytest.raises(trainer.UserError, match=message):
         trainer.fit(config_for(pictures), settings)

@@ -39,7 +39,7 @@ RECIPES = {
 EXACT = [(recipe, layout) for recipe in ("plain", "clipped", "awkward") for layout in LAYOUTS]
 EXACT += [(recipe, layout) for recipe in ("awkward-adamw", "rmsprop", "two-micro-batches") for layout in STRATEGIES]
 EXACT += [("wide", layout) for layout in LAYOUTS]
-EXACT += [("resnet", "zero3"), ("cropped", "zero2"), ("skipping", "ddp")]
+EXACT += [("resnet", "zero3"), ("cropped", "zero2"), ("skipping", "ddp"), ("skipping", "zero2")]
 MIXED = [(recipe, layout) for recipe in ("bf16", "fp16") for layout in [*STRATEGIES, "zero3-offload"]]
 UNEVEN = [("awkward-adamw", layout) for layout in STRATEGIES]
 
@@ -125,11 +125,6 @@ def test_zero_runs_on_one_process_without_a_launcher(alone, pictures, stage):
     result = trainer.fit(config_for(pictures), CLIP, f"backend/zero{stage}")
     assert result.summary["strategy"] == f"zero{stage}"
     assert difference(alone / "clipped", result.dir) < 1e-5
-
-
-def test_zero_refuses_a_model_whose_parameters_change_with_the_micro_batch(pictures):
-    with pytest.raises(trainer.UserError, match=r"sometimes\.weight for some micro-batches only.*strategy=ddp"):
-        trainer.fit(config_for(pictures), *RECIPES["skipping"], "backend/zero2", "backend.processes=2")
 
 
 def held_by_each_process(config, strategy):

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import peft
@@ -74,7 +75,7 @@ def test_a_peft_model_trains_with_its_dropout_and_gradient_checkpointing(tiny):
     model.gradient_checkpointing_enable()
     block = model.get_base_model().transformer.h[1]
     block.ln_1.register_forward_hook(lambda *_: calls.append(block.mlp.dropout.training))
-    fit("train.steps=1", model=model)
+    fit("train.steps=1", model=model, callbacks=[SimpleNamespace(on_start=lambda _: calls.clear())])
     assert calls.count(True) == 2 * 4 and not block.training
 
 

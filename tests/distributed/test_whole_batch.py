@@ -101,6 +101,7 @@ KINDS = {
     "weighted": lambda: pixels(
         loss=partial(functional.cross_entropy, weight=torch.tensor([0.2, 1, 3]), ignore_index=255)
     ),
+    "measured": lambda: pixels(loss=masked_mean),
     "built-in": with_the_usual_index,
     "counted": lambda: pixels(loss=masked_mean, count=lambda targets: (targets != 255).sum()),
 }
@@ -195,15 +196,6 @@ def test_a_step_with_no_term_at_all_changes_nothing_and_logs_no_loss_and_a_run_o
         trainer.fit(CONFIG, "train.micro_batch_size=2", "run.dir=run", **objects)
     assert difference(objects["model"].state_dict(), language.gpt2().state_dict()) == 0
     assert rows("run")[-1]["train/loss"] is None
-
-
-def test_a_loss_of_unknown_count_on_labels_that_look_ignored_is_refused_once_the_batch_is_cut():
-    objects = example("segmentation") | {
-        "loss": lambda outputs, labels: functional.cross_entropy(outputs, labels, ignore_index=255)
-    }
-    assert trainer.fit(CONFIG, "train.steps=1", "train.micro_batch_size=auto", **objects).summary["steps"] == 1
-    with pytest.raises(trainer.UserError, match=r"Pass count=lambda labels: \(labels != 255\).sum\(\)"):
-        trainer.fit(CONFIG, "train.steps=1", "train.micro_batch_size=2", **objects)
 
 
 def test_torchs_loss_takes_the_logits_of_a_transformer():

@@ -153,7 +153,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_at_a_named_step(layout):
         ([], {"model": nn.Linear(3, 1).requires_grad_(False)}, "no parameter to train"),
         ([], {"model": nn.Linear(3, 1).half()}, "must be float32"),
         ([], {"model": nn.Linear}, "Pass a torch.nn.Module"),
-        ([], {"loss": nn.MSELoss(reduction="sum")}, "summed loss"),
+        (["task.measure=false"], {"loss": nn.MSELoss(reduction="sum")}, "summed loss"),
         ([], {"loss": nn.Bilinear(1, 1, 1)}, "trainable parameters"),
         ([], {"metrics": {"loss": max}}, "cannot be named loss"),
         (["train.label_smoothing=0.1"], {}, "built-in loss alone"),

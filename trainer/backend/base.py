@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import GradientAccumulationPlugin, convert_to_fp32
 from torch import Tensor, nn
 
@@ -17,7 +17,7 @@ from trainer.backend.allocator import allocator_for
 from trainer.backend.buffers import StepBuffers
 from trainer.backend.compile import compiled, explaining_compiler_errors
 from trainer.backend.ema import Ema
-from trainer.backend.gradients import dense_embeddings, graph_of, refuse_sparse, without_nans
+from trainer.backend.gradients import dense_embeddings, graph_of, refuse_sparse, without_empty_parameters, without_nans
 from trainer.backend.half_weights import norms_in_fp32
 from trainer.backend.loss_scale import LossScale
 from trainer.backend.passes import Passes
@@ -25,6 +25,7 @@ from trainer.backend.shards import Shard
 from trainer.backend.snapshot import ModelSnapshot
 from trainer.backend.sync_batchnorm import synchronised
 from trainer.backend.torch_flags import tf32
+from trainer.backend.varying import SameCallsCheck, WholeModules
 from trainer.backend.whole_tensors import WholeTensorOptimizer
 from trainer.config import Config
 from trainer.config.plan import MicroBatch, Plan
@@ -34,7 +35,9 @@ from trainer.models.activation_checkpointing import checkpointing
 from trainer.models.blocks import Block
 from trainer.models.calling import TrainingModes, autocast, call_model
 from trainer.models.state import parameters_by_name
+from trainer.models.stepping import as_given
 from trainer.optim import Optimization
+from trainer.optim.phases import PhasedOptimizer
 from trainer.optim.state import encoded, restore
 from trainer.utils import some_of
 from trainer.utils.patching import replaced
@@ -52,6 +55,10 @@ class Layout:
     units: tuple[str, ...] = ()  # the modules that FSDP gathers apart
     blocks: tuple[Block, ...] = ()  # those that activation checkpointing runs again
     evaluates_whole: bool = False  # with all of a sharded model's weights gathered
+    woken: tuple[str, ...] = ()  # the modules that came in eval mode, and train all the same
+    whole_modules: tuple[str, ...] = ()  # those that use other parameters in each micro-batch
+    gathering: tuple[str, ...] = ()  # those whose call gathers weights, if the processes must agree on their order
+    calls: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # that order, in each phase
     flops: float | None = None  # a training pass's, for each input value, if the device's peak is known
 
 
@@ -76,18 +83,26 @@ class Backend(ABC):
         model, optimizer = self.model, self.optimization.optimizer
         self.optimizer, self.scheduler = optimizer, self.optimization.scheduler
         self._scalar_keys = self.optimization.scalar_keys
+        self._cleanup = ExitStack()
+        self._cleanup.enter_context(without_empty_parameters(model))
+        for group in optimizer.param_groups:
+            group["params"] = [parameter for parameter in group["params"] if parameter.numel()]
         optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
         self._as_given, self._is_plain = ModelSnapshot(model), False
         self.gradient_norm: Tensor | None = None  # the last step's, before clipping, if that step has a log row
         self.parameters = parameters_by_name(model)
         self.micro_batches = self.plan.local_micro_batches(self.world.rank, self.world.processes)
         self._trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        phases = {one: group.get("phase", "") for group in optimizer.param_groups for one in group["params"]}
+        self._phase_of = {name: phases[one] for name, one in self.parameters.items() if one in phases}
         self._home = next(model.parameters()).device
-        self._modes = TrainingModes(model)
-        self._cleanup = ExitStack()
+        self._modes = TrainingModes(model, map(model.get_submodule, self.layout.woken))
         self._frozen = {name for name, parameter in self.parameters.items() if not parameter.requires_grad}
-        self._has_seen_graph = False
-        if not self.optimization.elementwise and self.layout.strategy not in ("single", "ddp"):
+        self._seen_graphs: set[str] = set()
+        self._phase, self._norms = "", list[Tensor]()
+        # A tensor that sits out a step keeps its own count of steps, which ZeRO's flat tensors cannot.
+        in_pieces = self.optimization.elementwise and not self.layout.whole_modules
+        if not in_pieces and self.layout.strategy not in ("single", "ddp"):
             shard_size = self.config.backend.shard_size or self.world.processes
             self.whole_tensors = WholeTensorOptimizer(optimizer, self.parameters, self.world, shard_size)
             self.optimizer = self.whole_tensors.keeper
@@ -106,6 +121,8 @@ class Backend(ABC):
                 self._cleanup.enter_context(tf32(self.config.backend.tf32, self.layout.precision))
             self.model.zero_grad()  # what the user's own code has left would enter the first step
             self._prepare()
+            self._whole_modules = WholeModules(self.model, self.layout.whole_modules, self._cleanup)
+            self._same_calls = SameCallsCheck(self.model, self.layout.calls, self.layout.gathering, self._cleanup)
             if self.config.backend.param_dtype == "bf16":
                 self._cleanup.enter_context(norms_in_fp32(self.model))
             if self.config.backend.compile:
@@ -128,9 +145,33 @@ class Backend(ABC):
             self._release(together=failure is None or self.world.processes == 1)
 
     def begin_step(self, step: int) -> float:
-        """Gives its learning rate."""
-        self.buffers.begin_step()
+        """Returns the step's learning rate."""
         return self.scheduler.begin_step(step - 1)
+
+    @contextmanager
+    def phase(self, name: str, step: int) -> Iterator[None]:
+        """Spans the micro-batches of one optimizer, and then updates its weights. Most steps have one phase."""
+        optimizer, idle, self._phase = self.optimization.optimizer, list[str](), name
+        if isinstance(optimizer, PhasedOptimizer):
+            optimizer.phase, idle = name, [one for one, phase in self._phase_of.items() if phase != name]
+        self.buffers.begin_step()
+        self._let_train(idle, False)
+        try:
+            yield
+            self.update(step)
+        finally:
+            self._let_train(idle, True)
+        self.buffers.end_step()
+
+    def _let_train(self, names: list[str], trains: bool) -> None:
+        for name in names:
+            self.parameters[name].requires_grad_(trains)
+
+    @contextmanager
+    def rehearsing(self, micro_batch: MicroBatch) -> Iterator[None]:
+        """Spans a forward pass without gradients, which a second one will repeat."""
+        with torch.no_grad(), self._passes.running(micro_batch), self.buffers.restored():
+            yield
 
     @contextmanager
     def accumulating(self, micro_batch: MicroBatch) -> Iterator[None]:
@@ -160,7 +201,7 @@ class Backend(ABC):
         weights = {parameter: self._whole(name) for name, parameter in self.parameters.items()}
         versions = [values._version for values in weights.values()]
         with self.buffers.averaged(), self._as_given.plain(weights), replaced(self, "_is_plain", True):
-            yield self.model
+            yield as_given(self.model)
         if versions != [values._version for values in weights.values()]:
             raise UserError("The weights were changed within full_model(), which is for reading. Change a deepcopy.")
 
@@ -169,9 +210,15 @@ class Backend(ABC):
 
     def forward(self, inputs: Any) -> Any:
         """Runs in the run's precision, and gives fp32."""
-        outputs = self._call(self.model, inputs) if self._is_plain else self._forward(inputs)
-        if not self._has_seen_graph and torch.is_grad_enabled():
-            self._has_seen_graph = True
+        is_checked = self.layout.gathering and self.model.training
+        # Some losses of transformers would average their count over Accelerate's processes, as the loop does too.
+        with (
+            replaced(PartialState, "_shared_state", {}),
+            self._same_calls.checking(self._phase) if is_checked else nullcontext(),
+        ):
+            outputs = self._call(self.model, inputs) if self._is_plain else self._forward(inputs)
+        if self._phase not in self._seen_graphs and torch.is_grad_enabled():
+            self._seen_graphs.add(self._phase)
             self._see_graph(graph_of(outputs))
         return outputs
 
@@ -191,23 +238,31 @@ class Backend(ABC):
     def backward(self, loss: Tensor, micro_batch: MicroBatch) -> None:
         if micro_batch.count == 0:
             without_nans(loss)
+        if self.layout.whole_modules and not micro_batch.is_padding:
+            self._whole_modules.note(loss)
         self._backward(loss, micro_batch)
 
     def _backward(self, loss: Tensor, micro_batch: MicroBatch) -> None:
         weight = micro_batch.weight * micro_batch.share
         self.accelerator.backward(loss if weight == 1 else loss * weight)
 
-    def end_step(self, step: int) -> None:
+    def update(self, step: int) -> None:
         if thawed := [name for name in self._frozen if self.parameters[name].requires_grad]:
             raise UserError(
                 f"{some_of(sorted(thawed))} got requires_grad in step {step}, and the optimizer has only what trained "
                 "at the start. Train in two runs, the second with model.weights set to the first."
             )
+        self._sat_out = self._whole_modules.take_unused(self.world) if self.layout.whole_modules else set()
         self._update(step)
+        self._norms += [] if self.gradient_norm is None else [self.gradient_norm]
+
+    def end_step(self, step: int) -> None:
         self.scheduler.end_step()
         if not self.plan.logs_at(step):
             self.gradient_norm = None
-        self.buffers.end_step()
+        elif len(self._norms) > 1:
+            self.gradient_norm = torch.stack(self._norms).norm()
+        self._norms.clear()
         if self.ema:
             self.ema.update(step)
 

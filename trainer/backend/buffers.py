@@ -97,8 +97,13 @@ class StepBuffers:
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Puts each process's own values back afterwards, so that an evaluation does not change the run's rounding."""
+        with self.restored():
+            self.load(self.whole())
+            yield
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
         own = _clones(self.local())
-        self.load(self.whole())
         try:
             yield
         finally:

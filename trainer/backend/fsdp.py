@@ -70,7 +70,10 @@ class FsdpBackend(Backend):
             self._view_shards()
         self._units[-1]._get_fsdp_state()._lazy_init()  # it may move the shards, so it cannot wait for a forward pass
         self._view_shards()
-        self._unlearnt = set(self._units)
+        for path in self.layout.whole_modules if self.config.task.measure else ():
+            # transformers would skip no layer in a module with this mark, and so turn LayerDrop off.
+            vars(self.model.get_submodule(path)).pop("_is_fsdp_managed_module", None)
+        self._learnt: set[tuple[nn.Module, str]] = set()
 
     def _view_shards(self) -> None:
         for parameter, sharded in self._sharded.items():
@@ -78,12 +81,18 @@ class FsdpBackend(Backend):
 
     def _learn_gathered(self, unit: nn.Module, _inputs: Any) -> None:
         """The loss depends on FSDP's gathered parameters, which are the same objects at every pass."""
-        if unit in self._unlearnt:
-            self._unlearnt.remove(unit)
+        if (unit, self._phase) not in self._learnt:
+            self._learnt.add((unit, self._phase))
             self._same_parameters.learn(parameters_by_name(self.model))
 
+    def _let_train(self, names: list[str], trains: bool) -> None:
+        if names:
+            self._reshard()  # the gathered parameters take the flag over when they are next gathered
+        for parameter in (self.parameters[name] for name in names):
+            self._sharded.get(parameter, parameter).requires_grad_(trains)
+
     def _backward(self, loss: Tensor, micro_batch: MicroBatch) -> None:
-        with self._same_parameters.checking(loss):
+        with self._same_parameters.checking(loss, self._phase):
             super()._backward(self._scale.scale_loss(loss) if self.layout.precision == "fp16" else loss, micro_batch)
 
     @torch.no_grad()
@@ -109,7 +118,7 @@ class FsdpBackend(Backend):
     def _step_optimizer(self) -> None:
         if self.whole_tensors:
             gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-            self.whole_tensors.step(self._trained_shards(), gradients, self._same_parameters.used)
+            self.whole_tensors.step(self._trained_shards(), gradients, self._same_parameters.used - self._sat_out)
         else:
             self.optimizer.step()
 

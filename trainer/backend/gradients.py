@@ -28,6 +28,26 @@ def dense_embeddings(model: nn.Module) -> Iterator[None]:
             module.sparse = True
 
 
+@contextmanager
+def without_empty_parameters(model: nn.Module) -> Iterator[None]:
+    """A parameter of size 0 has nothing to learn, and ZeRO-3 cannot gather it. Meanwhile it is a plain buffer."""
+    empty = [
+        (m, name, one) for m in model.modules() for name, one in m.named_parameters(recurse=False) if not one.numel()
+    ]
+    orders = {module: list(module._parameters) for module, *_ in empty}
+    for module, name, parameter in empty:
+        del module._parameters[name]
+        module.register_buffer(name, parameter.detach(), persistent=False)
+    try:
+        yield
+    finally:
+        for module, name, parameter in empty:
+            delattr(module, name)
+            module.register_parameter(name, parameter)
+        for module, order in orders.items():
+            module._parameters = {name: module._parameters[name] for name in order}
+
+
 def graph_of(outputs: Any) -> set[Any]:
     """Returns the nodes that a backward pass would run."""
     waiting = [leaf.grad_fn for leaf in tree_leaves([outputs, logits_of(outputs)]) if isinstance(leaf, Tensor)]

@@ -5,13 +5,13 @@ import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import cloudpickle
 from torch import nn
 
 from trainer.distributed.nodes import run_long_on_main
 from trainer.distributed.world import World
 from trainer.models.placeholders import pickle_with_placeholders
 from trainer.utils import first_line, log
+from trainer.utils.pickling import Pickler
 
 T = TypeVar("T")
 # Below this, a copy costs little, and the model's code may as well run everywhere.
@@ -39,7 +39,7 @@ def on_main_for_all(world: World, model: nn.Module, work: Callable[[], T]) -> T:
     result, modules, stream = run_long_on_main(world, work), list(model.modules()), io.BytesIO()
     numbers = {id(module): number for number, module in enumerate(modules)}
 
-    class Writer(cloudpickle.Pickler):
+    class Writer(Pickler):
         def persistent_id(self, one: Any) -> int | None:
             return numbers.get(id(one))
 

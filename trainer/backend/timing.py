@@ -68,6 +68,7 @@ def timing(backend: Backend, watch: Stopwatch) -> Iterator[None]:
     places: list[tuple[Any, str, str]] = [
         (backend, "forward", "forward"),
         (backend, "backward", "backward"),
+        (backend, "update", "optimizer"),
         (backend, "end_step", "optimizer"),
     ]
     if backend.config.backend.exact and backend.world.processes > 1:

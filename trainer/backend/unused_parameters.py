@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.backend.gradients import graph_of
+from trainer.backend.varying import ADVICE
 from trainer.backend.zero.partitions import Partition
 from trainer.distributed.world import World
 from trainer.errors import UserError
@@ -63,7 +64,7 @@ class SameParametersCheck:
         self._expected: dict[str, set[str]] = {}
         self._hooks = ExitStack()
         self._seen: set[str] = set()
-        self._sizes: set[int] = set()
+        self._sizes: set[tuple[str, int]] = set()
         self._nodes = 0
         self.learn(parameters)
 
@@ -82,15 +83,15 @@ class SameParametersCheck:
         self._hooks.close()
 
     @contextmanager
-    def checking(self, loss: Tensor) -> Iterator[None]:
+    def checking(self, loss: Tensor, phase: str) -> Iterator[None]:
         """Spans a backward pass."""
-        if (size := torch.autograd._get_sequence_nr() - self._nodes) not in self._sizes:
+        if (size := (phase, torch.autograd._get_sequence_nr() - self._nodes)) not in self._sizes:
             self._sizes.add(size)
             leaves = (node.variable for node in graph_of(loss) if hasattr(node, "variable"))
-            self._compare("graph", {self._names[leaf] for leaf in leaves if leaf in self._names})
+            self._compare(f"{phase} graph", {self._names[leaf] for leaf in leaves if leaf in self._names})
         self._seen = set()
         yield
-        self._compare("hooks", self._seen)  # they also see through reentrant checkpointing
+        self._compare(f"{phase} hooks", self._seen)  # they also see through reentrant checkpointing
         self._nodes = torch.autograd._get_sequence_nr()
 
     def _compare(self, source: str, used: set[str]) -> None:
@@ -99,5 +100,5 @@ class SameParametersCheck:
         if varying := used ^ self._expected[source]:
             raise UserError(
                 f"The model uses {some_of(sorted(varying))} for some micro-batches only, "
-                f"and {self._backend} needs the same parameters for each. Use backend.strategy=ddp."
+                f"and {self._backend} needs the same parameters for each. {ADVICE}"
             )

@@ -5,6 +5,7 @@ gradient, updates the weight as one process would, and sends the pieces back.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from trainer.backend.shards import Shard
 from trainer.distributed.world import World
+from trainer.optim.phases import members_of
 from trainer.optim.probe import LAMB_CLIPPING
 from trainer.optim.state import encoded, restore
 
@@ -36,6 +38,7 @@ class WholeTensorOptimizer:
         self, optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter], world: World, shard_size: int
     ) -> None:
         self._optimizer, self._world, self._shard_size = optimizer, world, shard_size
+        self._is_fused = bool(optimizer.defaults.get("fused"))
         self.keeper = GradientKeeper([group["params"] for group in optimizer.param_groups])
         names = {parameter: name for name, parameter in parameters.items()}
         trained = {names[p]: p for group in optimizer.param_groups for p in group["params"]}
@@ -46,8 +49,9 @@ class WholeTensorOptimizer:
         for group in optimizer.param_groups:
             group["params"] = [self._weights[names[parameter]] for parameter in group["params"]]
         self._first_state = {name: optimizer.state.pop(p) for name, p in trained.items() if p in optimizer.state}
-        if hasattr(optimizer, LAMB_CLIPPING) and optimizer.defaults["max_grad_norm"] is not None:
-            setattr(optimizer, LAMB_CLIPPING, self._lamb_clipping)
+        for member in members_of(optimizer):
+            if hasattr(member, LAMB_CLIPPING) and (most := member.defaults["max_grad_norm"]) is not None:
+                setattr(member, LAMB_CLIPPING, partial(self._lamb_clipping, most))
 
     def locate(self, shards: Mapping[str, Shard], device: torch.device) -> None:
         """Learns where the pieces are. The state will be on `device`. Every process must call this."""
@@ -111,7 +115,7 @@ class WholeTensorOptimizer:
         for place, values in zip(places, received.split(list(map(len, places))), strict=False):
             place.copy_(values)
 
-    def _lamb_clipping(self) -> Tensor:
+    def _lamb_clipping(self, most: float) -> Tensor:
         """Returns the divisor of timm's LAMB, which clips by the norm of all tensors' gradients."""
         weights = [self._weights[name] for name in self._used]
         norms = torch.zeros(len(weights), dtype=weights[0].dtype, device=self._world.device)
@@ -119,7 +123,7 @@ class WholeTensorOptimizer:
         for row, norm in zip(own, torch._foreach_norm(list(own.values())) if own else (), strict=True):  # type: ignore[arg-type]
             norms[row] = norm
         total = torch.linalg.vector_norm(self._world.all_reduce_on_device(norms))
-        return (total / self._optimizer.defaults["max_grad_norm"]).clamp(min=1.0).to(weights[0].device)
+        return (total / most).clamp(min=1.0).to(weights[0].device)
 
     def copy_optimizer_state(self) -> dict[tuple[str, str], Shard]:
         states = {name: self._optimizer.state.get(w, {}) for name, w in self._weights.items() if self._speaks_for(name)}
@@ -127,7 +131,7 @@ class WholeTensorOptimizer:
 
     def load_optimizer_state(self, name: str, key: str, value: Tensor) -> None:
         if self._owner(name, self._world.rank) == self._world.rank:
-            restore(self._optimizer.state[self._weights[name]], key, value, self._weights[name], fused=False)
+            restore(self._optimizer.state[self._weights[name]], key, value, self._weights[name], self._is_fused)
 
 
 def _balanced(sizes: Mapping[str, int], processes: int) -> dict[str, int]:

@@ -63,7 +63,7 @@ def migrate_record(record: Mapping[str, Any]) -> dict[str, Any]:
     config, data, has_source = dict(record["config"]), record["data"], record["preprocessing"] is not None
     # A later release rewrites the record as it resumes the run, so its keys tell more than its format version does.
     compat, rules = config.pop("data.compat", has_source), config.pop("data.rules", 3)
-    kept = _settings_of(config, 2 if compat else rules, has_source)
+    kept = _settings_of(config, 2 if compat else rules, has_source) | {"task.measure": False}
     if compat and config["augment.flip"] is False:  # that was the automatic choice for small photos
         kept["augment.flip"] = False
     is_version_1, split = "split" not in record, record.get("split")

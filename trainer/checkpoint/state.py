@@ -61,7 +61,7 @@ def load_training_state(backend: Backend, store: Store, manifest: Manifest) -> N
     world = backend.world
     for full_name, value in _tensors(store, manifest, OPTIMIZER, world):
         name, _, key = full_name.rpartition("/")
-        if backend.parameters[name].requires_grad:
+        if name in backend.parameters and backend.parameters[name].requires_grad:
             (backend.whole_tensors or backend).load_optimizer_state(name, key, value)
     for full_name, value in _tensors(store, manifest, GROUPS, world):
         number, _, key = full_name.partition("/")

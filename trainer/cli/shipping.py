@@ -107,8 +107,12 @@ def export(
     if not (chosen := kind or named) or (named and named != chosen):
         raise UserError(f"--out is {out}. End it in .onnx or .pt2, as --format says if it is given.")
     from trainer.commands.export import export, export_as_text
+    from trainer.commands.factory_runs import export_rows
+    from trainer.inference.factory_run import find_factory_run
     from trainer.inference.settings import eval_settings
 
+    if own := find_factory_run(run, overrides or [], weights):
+        return print(json.dumps(export_rows(own, chosen, int8, out.expanduser())))
     settings = eval_settings(run, overrides or [], weights)
     found = export(settings, chosen, int8 or settings.config.quantize.mode != "float", out.expanduser())
     print(json.dumps(found) if as_json else export_as_text(found))

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 
 from trainer.checkpoint.sources import Choice
+from trainer.config.layers import updated
 from trainer.config.schema import BackendConfig
 from trainer.data.records import Split
 from trainer.distributed.nodes import on_each_node, run_long_on_main
 from trainer.distributed.world import World, explaining_lost_peers, join
+from trainer.errors import UserError
 from trainer.export.writing import calibration, in_float, write_file
 from trainer.inference.classifier import Classifier
+from trainer.inference.factory_run import find_factory_run
 from trainer.inference.settings import EvalSettings, eval_settings
 from trainer.inference.sources import open_split
 from trainer.utils import log
@@ -24,6 +27,14 @@ def evaluate_trained(
     backend: BackendConfig, location: str | None, layers: list[str], choice: Choice, split: Split
 ) -> dict[str, Any]:
     """`backend` has the launcher's settings. Whatever trained the model, each process holds all of it."""
+    if run := find_factory_run(location, layers, choice, for_scoring=True):
+        if split != "val":
+            raise UserError(f"A run of task.factory is scored on its validation data. Remove --split {split}.")
+        from trainer.engine.score import score  # other runs are scored without Accelerate
+
+        # The launcher's settings take the place of those on the command line.
+        layout = backend.model_dump() | {"precision": run.config.backend.precision}
+        return score(updated(run.config, {"backend": layout}), run.objects)
     with explaining_lost_peers():
         world = join(BackendConfig(device=backend.device, timeout_seconds=backend.timeout_seconds))
         settings = world.broadcast(run_long_on_main(world, lambda: eval_settings(location, layers, choice)))

@@ -14,12 +14,14 @@ import numpy as np
 
 from trainer.checkpoint.ownership import FOLDS, MANIFEST, RECORD
 from trainer.checkpoint.sources import Choice
+from trainer.commands.factory_runs import predict_rows
 from trainer.commands.submission import Submission
 from trainer.config import load_config
 from trainer.distributed.device import choose_device
 from trainer.distributed.launch.placement import Placement
 from trainer.errors import UserError
 from trainer.inference.classifier import Classifier, Ensemble
+from trainer.inference.factory_run import find_factory_run
 from trainer.inference.loading import with_folds
 from trainer.inference.predicting import Prediction
 from trainer.inference.settings import eval_settings
@@ -44,6 +46,8 @@ class Options:
 
 def predict(run: str, words: list[str], layers: list[str], options: Options) -> None:
     """`words` are samples, and any more models."""
+    if with_folds(run) == [run] and (own := find_factory_run(run, layers, options.weights)):
+        return predict_rows(own, words, options.batch_size)
     runs = [run, *filter(_is_a_model, words)]
     paths = [word for word in words if word not in runs[1:]]
     if options.embeddings:

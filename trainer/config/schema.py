@@ -35,6 +35,9 @@ class TaskConfig(Section):
     kind: Literal["auto", "multiclass", "multilabel", "regression"] = key("auto", "auto goes by the labels")
     factory: Text | None = key(None, "`module:function`, which returns `fit`'s keyword arguments as a dict")
     args: dict[str, Any] = key({}, "Keyword arguments for that function")
+    measure: bool = key(
+        True, "Measure what your loss is a mean of, and which parts train. Runs of earlier releases keep false"
+    )
 
     @model_validator(mode="after")
     def _args_have_a_taker(self) -> Self:
@@ -270,6 +273,9 @@ class BackendConfig(Section):
     offload_params: bool = key(False, "ZeRO-3: the weights' shards on the host")
     keep_gathered: bool = key(False, "FSDP: keep the weights whole from the forward pass to the backward one")
     shard_size: Count | None = key(None, "FSDP: shard within groups of this many processes, and replicate across them")
+    whole_modules: tuple[Text, ...] = key(
+        (), "Patterns of modules that use other parameters in each micro-batch, where that is not found by itself"
+    )
     activation_checkpointing: bool = key(False, "Compute each block's activations again in the backward pass")
     deepspeed_config: Text | None = key(None, "A DeepSpeed JSON file to take settings from")
     zero_options: dict[ZeroOption, bool | Natural] = key({}, "Bucket sizes and the like, from `zero_optimization`")

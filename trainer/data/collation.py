@@ -1,7 +1,7 @@
 """From a list of the user's samples to a model's inputs and the targets."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -21,9 +21,8 @@ _FOR_COLLATORS = (*_LABELS, "label_ids", "special_tokens_mask", "offset_mapping"
 @dataclass(frozen=True)
 class Collation:
     collate: Collate | None = None
-    loss: str = "default"  # or "model", or "given"
+    loss: str = "default"  # or "model", "given", or "step", which gets each batch whole
     arguments: set[str] | None = None  # those that the model takes, if that is known
-    constants: Mapping[str, Any] = field(default_factory=dict)  # more of them, for a batch that is a mapping
 
     def unused_columns(self, sample: Any) -> list[str]:
         """The user's own collate function gets every column."""
@@ -41,6 +40,8 @@ class Collation:
         return self.collate(samples) if self.collate else _stacked(samples)
 
     def split(self, batch: Any) -> tuple[Any, Any]:
+        if self.loss == "step":
+            return dict(batch) if _hides_tensors(batch) else batch, None
         if isinstance(batch, Mapping):
             return self._split_mapping(dict(batch))
         if not isinstance(batch, tuple | list) or len(batch) != 2:
@@ -56,12 +57,12 @@ class Collation:
         if name is None:
             if self.loss == "given":
                 raise UserError(f"A batch is {described(batch)}, and your loss needs targets. Name that column labels.")
-            return {**self.constants, **batch}, batch
+            return batch, dict(batch)
         targets = batch.pop(name)
         taken = name if self.arguments is None else next((key for key in _LABELS if key in self.arguments), None)
         if taken and self.loss != "given":
             batch[taken] = targets
-        return {**self.constants, **batch}, targets
+        return batch, targets
 
 
 def _hides_tensors(value: Any) -> bool:

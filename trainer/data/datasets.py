@@ -125,7 +125,7 @@ class DatasetLoader:
         indices = np.unique(np.linspace(0, last, _FINGERPRINTED_SAMPLES).astype(np.int64))
         leaves = tree_leaves(self._started(reader)(Request(0, indices)))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        return [f"{tuple(tensor.shape)} {tensor.cpu().abs().double().sum():.4g}" for tensor in tensors]
+        return [f"{tuple(tensor.shape)} {(tensor * 1).cpu().abs().double().sum():.4g}" for tensor in tensors]
 
 
 def _labels_of(dataset: Any) -> np.ndarray | None:

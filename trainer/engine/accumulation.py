@@ -37,12 +37,14 @@ class Part:
 
 def parts_of_step(backend: Backend, task: Task, fetch: Callable[[MicroBatch], Batch]) -> Iterator[Part]:
     """Yields this process's micro-batches for one step. Every process must call this."""
+    passes = backend.plan.passes(backend.world.processes)
+    of_sums = dict.fromkeys(task.sums, float(passes))  # the backend averages the passes
     if not task.counts:
-        yield from (Part(micro_batch, fetch(micro_batch)) for micro_batch in backend.micro_batches)
+        yield from (Part(micro_batch, fetch(micro_batch), shares=of_sums) for micro_batch in backend.micro_batches)
         return
     # The totals must be known before the first backward pass, so the step's batches are all fetched first.
     batches = [fetch(micro_batch) for micro_batch in backend.micro_batches]
-    own, passes = list(map(task.counted, batches)), backend.plan.passes(backend.world.processes)
+    own = list(map(task.counted, batches))
     table = torch.zeros(passes, len(task.counts), dtype=torch.float64)
     for micro_batch, counts in zip(backend.micro_batches, own, strict=True):
         if not micro_batch.is_padding:
@@ -50,4 +52,4 @@ def parts_of_step(backend: Backend, task: Task, fetch: Callable[[MicroBatch], Ba
     totals = dict(zip(task.counts, map(sum, backend.world.all_reduce(table).T.tolist()), strict=True))
     for micro_batch, counts in zip(backend.micro_batches, own, strict=True):
         shares = {name: count * passes / (totals[name] or math.inf) for name, count in counts.items()}
-        yield Part(micro_batch, batches.pop(0), counts, shares)
+        yield Part(micro_batch, batches.pop(0), counts, shares | of_sums)

@@ -26,7 +26,7 @@ from trainer.distributed.world import World
 from trainer.engine.objects import UserObjects
 from trainer.errors import UserError
 from trainer.modality import Modality, load_modality
-from trainer.models.hugging_face import constant_arguments, named_arguments
+from trainer.models.hugging_face import named_arguments
 from trainer.models.units import units_of
 from trainer.storage.eviction import make_room
 
@@ -99,8 +99,10 @@ def open_datasets(config: Config, objects: UserObjects, world: World) -> DataMod
         raise UserError("data.group and data.folds split data.source. With train_data, pass each fold's val_data.")
     model, loss = objects.model, objects.loss or config.train.loss
     collation = Collation(objects.collate, "default" if loss is None else "model" if loss == "model" else "given")
-    if isinstance(model, nn.Module):
-        collation = replace(collation, arguments=named_arguments(model), constants=constant_arguments(model))
+    if objects.step is not None:
+        collation = replace(collation, loss="step")
+    elif isinstance(model, nn.Module):
+        collation = replace(collation, arguments=named_arguments(model))
     data = prepare_datasets(config, world.device, world.cores, objects.train_data, objects.val_data, collation)
     if data.is_stream and world.processes > 1 and len(set(world.all_gather(data.train.fingerprint()))) > 1:
         raise UserError(

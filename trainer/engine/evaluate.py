@@ -65,9 +65,10 @@ def evaluate(
                     predictions.add(indices, outputs, batch)
                 values = task.measure(outputs, batch, training=False)
                 for row, name in enumerate(task.val_metrics):
-                    total = (
-                        sum_over_terms(values[name], terms[name]) if name in terms else sum_of(values[name], samples)
-                    )
+                    if name in terms:
+                        total = sum_over_terms(values[name], terms[name])
+                    else:  # a summed loss is logged for one sample, so that it does not depend on the batches
+                        total = sum_of(values[name], 1 if name in task.sums else samples)
                     sums[row, number] = total.detach()
             if whole_set:
                 own = [task.metric_inputs(outputs, batch)] if counts and terms.get("loss") != 0 else []

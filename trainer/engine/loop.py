@@ -1,7 +1,9 @@
 """The one training loop."""
 
+from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
+from itertools import repeat
 
 from trainer.backend.base import Backend
 from trainer.checkpoint.format import Progress
@@ -9,6 +11,7 @@ from trainer.data import DataModule
 from trainer.engine.accumulation import Part, parts_of_step
 from trainer.engine.control import Control
 from trainer.engine.evaluate import validate
+from trainer.engine.gradient_cache import second_passes
 from trainer.engine.meter import Clock, Meter
 from trainer.tasks.base import Task
 from trainer.tasks.predictions import Predictions
@@ -29,17 +32,17 @@ def train(
 
     The samples, the random numbers and the learning rate all follow from the step, so there is no position to restore.
     """
-    config, plan, world = backend.config, backend.plan, backend.world
+    plan, phases = backend.plan, task.phases
     meter, clock = Meter(task, backend, progress), Clock(backend, progress, data.rate_names)
     with closing(data.train.batches(data.sampler.requests(plan, backend.micro_batches, progress.step))) as batches:
         while not control.should_stop(progress):
             step = progress.step + 1
             lr = backend.begin_step(step)
-            # Gradient accumulation.
-            for part in parts_of_step(backend, task, partial(clock.wait_for, batches)):
-                # Dropout's masks follow from the micro-batch, whichever process it falls to.
-                seed_globals(derive(config.seed, Stream.MICRO_BATCH, step, part.micro_batch.index), world.device)
-                _accumulate(backend, task, meter, part)
+            parts: Iterable[Part] = parts_of_step(backend, task, partial(clock.wait_for, batches))
+            parts = list(parts) if len(phases) > 1 else parts
+            for number, phase in enumerate(phases):
+                with backend.phase(phase.phase, step):
+                    _accumulate(backend, phase, parts, meter, step, number)
             backend.end_step(step)
             progress.step = step
             reporter.advance(step)
@@ -61,11 +64,21 @@ def train(
                 control.save(progress)
 
 
-def _accumulate(backend: Backend, task: Task, meter: Meter, part: Part) -> None:
-    with backend.accumulating(part.micro_batch):
-        outputs = task.forward(backend.forward, part.batch)
-        losses = task.losses(outputs, part.batch)
-        meter.add(part, losses, outputs)
-        del outputs  # they may hold the step's largest tensor
-        with backend.buffers.unchanged():
-            backend.backward(*part.weighted(losses))
+def _accumulate(backend: Backend, task: Task, parts: Iterable[Part], meter: Meter, step: int, phase: int) -> None:
+    """Sums the gradients of this process's micro-batches."""
+
+    def seed(part: Part) -> None:
+        # Dropout's masks follow from the micro-batch, whichever process it falls to.
+        place = (step, part.micro_batch.index, phase) if phase else (step, part.micro_batch.index)
+        seed_globals(derive(backend.config.seed, Stream.MICRO_BATCH, *place), backend.world.device)
+
+    passes = second_passes(backend, task, list(parts), step, seed) if task.spans_batch else zip(repeat(task), parts)
+    for own, part in passes:
+        seed(part)
+        with backend.accumulating(part.micro_batch):
+            outputs = own.forward(backend.forward, part.batch)
+            losses = own.losses(outputs, part.batch)
+            meter.add(own, part, losses, outputs)
+            del outputs  # they may hold the step's largest tensor
+            with backend.buffers.unchanged():
+                backend.backward(*part.weighted(losses))

@@ -23,18 +23,18 @@ from trainer.tasks.base import Task, mean_of, sum_over_terms
 
 class Meter:
     def __init__(self, task: Task, backend: Backend, progress: Progress) -> None:
-        self._task, self._backend, self._progress = task, backend, progress
+        self._backend, self._progress = backend, progress
         self._rows = {name: row for row, name in enumerate(("loss", *task.train_metrics))}
         # By a mean's row and name: each of its values, with its step, its place and its share.
         self._values: dict[tuple[int, str], list[tuple[Tensor, int, int, float]]] = defaultdict(list)
         self._settled = progress.step
 
     @torch.no_grad()
-    def add(self, part: Part, losses: Mapping[str, Tensor], outputs: Any) -> None:
+    def add(self, task: Task, part: Part, losses: Mapping[str, Tensor], outputs: Any) -> None:
         if part.micro_batch.is_padding:
             return
         means = {(0, name): loss for name, loss in losses.items()}
-        for name, value in self._task.measure(outputs, part.batch, training=True).items():
+        for name, value in task.measure(outputs, part.batch, training=True).items():
             count = part.counts.get(name)
             means[self._rows[name], name] = sum_over_terms(value, count) / count if count else mean_of(value)
         step, place = self._progress.step - self._settled, part.micro_batch.place

@@ -26,7 +26,7 @@ from trainer.utils import log, some_of
 _BUDGET, _BUDGET_ON_CUDA = 4 << 30, 8 << 30
 _OF_THE_LOSS = (
     "The loss of a batch is not the mean of its parts' losses, so cutting the batch would change the step. If it is a "
-    "mean over tokens or pixels, pass count=."
+    "mean over something else, pass count=. If it spans samples, use step= and batch_loss=."
 )
 
 
@@ -46,7 +46,8 @@ class MicroBatchChoice:
         if (asked := config.train.micro_batch_size) == "auto":
             return self._automatic()
         plan = self._shared_if_needed(self._of_size(asked))
-        if plan.sharing or self.is_resumed:  # a resumed run keeps its micro-batch, even if processes stand idle
+        # A resumed run keeps its micro-batch, and so does a batch that cannot be cut, even if processes stand idle.
+        if plan.sharing or self.is_resumed or (self.probe.adds_up is False and plan.micro_batches == 1):
             return plan
         return make_plan(config, len(self.probe.data.train), processes)  # it refuses one that leaves some no work
 
@@ -67,7 +68,7 @@ class MicroBatchChoice:
                 )
             return self._of_size(size)
         adds_up = self._splitting.loss_adds_up
-        if not adds_up and world.processes > 1:
+        if not adds_up and world.processes > 1 and self.probe.adds_up is None:
             raise UserError(
                 f"{_OF_THE_LOSS} Otherwise use one process, or set train.micro_batch_size to the samples that the "
                 "loss should see at a time."

@@ -1,19 +1,22 @@
 """A run's model and its task: built, tried and transformed."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_map_only
 
 from trainer.backend.base import Layout
 from trainer.backend.fsdp_units import find_units
+from trainer.backend.gradients import graph_of
 from trainer.backend.hardware import peak_flops
 from trainer.backend.sharded_init import built_on_main, on_main_for_all
 from trainer.config import Config
-from trainer.config.schema import BackendConfig
 from trainer.data import Batch, DataModule
 from trainer.distributed.world import World
 from trainer.engine.objects import UserObjects
@@ -22,16 +25,22 @@ from trainer.modality import Modality
 from trainer.models.blocks import find_blocks
 from trainer.models.factory import make_factories_importable
 from trainer.models.flops import flops_per_input_value
-from trainer.models.probe import ModelProbe, Trial, probe_model, shape_of
+from trainer.models.hugging_face import is_peft, left_in_eval_mode, unwrapped
+from trainer.models.probe import PROBE_SAMPLES, ModelProbe, Trial, probe_model, shape_of
+from trainer.models.stepping import as_given
 from trainer.models.transforms import freeze
+from trainer.models.varying import Trace, is_within, varying_modules
 from trainer.quantize import simulate_int8
 from trainer.storage.cache import cache_folder
 from trainer.tasks.base import Task
 from trainer.tasks.choice import TaskRequest
+from trainer.tasks.feeding import Feed
+from trainer.tasks.own_step import FirstPass, OwnStep
 from trainer.utils import log, some_of
 from trainer.utils.seeding import Stream, derive, seed_globals
 
 T = TypeVar("T")
+_TRACES = 4
 
 
 def prepare_task(
@@ -44,16 +53,20 @@ def prepare_task(
     trains: bool,
 ) -> tuple[Task, ModelProbe, Layout]:
     """Returns the task with its model, what trials show of them, and the part of the layout that follows from that."""
-    build = partial(_build_model, config, objects.model, modality, data, examples[0].inputs, world)
+    build = partial(_build_model, config, objects, modality, data, examples[0], world)
     is_sharded = objects.model is None and config.backend.shards_weights and world.processes > 1
     if is_sharded and ":" in config.model.name:
         make_factories_importable()
     model, outputs = built_on_main(world, build) if is_sharded else build()
-    given = objects.loss, objects.metrics, objects.count
-    task = modality.make_task(TaskRequest(config, data, model, examples[0], outputs, *given, trains), world)
+    if objects.step is None:
+        given = objects.loss, objects.metrics, objects.count
+        task = modality.make_task(TaskRequest(config, data, model, examples[0], outputs, *given, trains), world)
+    else:
+        task = _own_step(objects, model)
+        task.learn(outputs, objects.count, examples[0])
 
     def with_weights(work: Callable[[], T]) -> T:
-        return on_main_for_all(world, model, work) if is_sharded else work()
+        return on_main_for_all(world, task.model, work) if is_sharded else work()
 
     trial, *resized = map(task.core.trial, examples)
     probe = with_weights(partial(_probe, config, trial, resized))
@@ -61,20 +74,41 @@ def prepare_task(
         freeze(model, config.model.freeze, probe.called)
     if trains:
         _check_trainable(model)
-    return task, probe, with_weights(partial(_layout_of, config.backend, trial, world))
+    is_own = objects.model is not None or objects.step is not None or ":" in config.model.name
+    return task, probe, with_weights(partial(_layout_of, config, task.core, data, trial, world, is_own))
+
+
+def _own_step(objects: UserObjects, model: nn.Module) -> OwnStep:
+    return OwnStep(model, objects.step, objects.batch_loss, is_paired=objects.train_data is None)
+
+
+def _first_pass(config: Config, objects: UserObjects, model: nn.Module, example: Batch) -> Any:
+    if objects.step is None:
+        passes = partial(Feed(model, config.task.measure), batch=example)
+        return probe_model(Trial(model, example.inputs, passes), channels_last=False).outputs
+    task = _own_step(objects, model)
+    try:
+        outputs = probe_model(task.trial(example), False, "your step").outputs
+    except UserError as error:
+        if not isinstance(error.__cause__, RuntimeError):
+            raise
+        task.model.needs_gradients = True
+        outputs = probe_model(task.trial(example), False, "your step").outputs
+    return FirstPass(tree_map_only(torch.Tensor, torch.Tensor.detach, outputs), task.model.needs_gradients)
 
 
 def _build_model(
-    config: Config, model: nn.Module | None, modality: Modality, data: DataModule, inputs: Any, world: World
+    config: Config, objects: UserObjects, modality: Modality, data: DataModule, example: Batch, world: World
 ) -> tuple[nn.Module, Any]:
     """Also returns its first outputs, from which a task is chosen. That pass gives lazy layers their weights."""
     seed_globals(derive(config.seed, Stream.WEIGHTS))
+    model, inputs = objects.model, example.inputs
     if model is None:
         outputs = len(data.classes) if data.classes else None
         model = modality.build_model(config.model, outputs, shape_of(inputs), cache_folder(config.data), data.sample)
     _check_model(model)
     versions = _versions(model)
-    first_outputs = probe_model(Trial(model, inputs), channels_last=False).outputs
+    first_outputs = _first_pass(config, objects, model, example)
     if changed := [name for name, version in _versions(model).items() if version != versions.get(name, version)]:
         cause = f"The forward pass changes {some_of(changed)}"
         fix = "Compute with a changed copy instead, as torch.nn.utils.parametrize does"
@@ -91,12 +125,50 @@ def _probe(config: Config, trial: Trial, resized: list[Trial]) -> ModelProbe:
     return probe
 
 
-def _layout_of(backend: BackendConfig, trial: Trial, world: World) -> Layout:
-    return Layout(
+def _layout_of(config: Config, task: Task, data: DataModule, trial: Trial, world: World, is_own: bool) -> Layout:
+    backend, model = config.backend, task.model
+    layout = Layout(
         units=find_units(trial) if backend.strategy == "fsdp" else (),
         blocks=find_blocks(trial) if backend.activation_checkpointing else (),
+        woken=_woken(trial, config.task.measure),
         flops=flops_per_input_value(trial) if peak_flops(backend, world.device) else None,
     )
+    is_sharded = backend.strategy not in ("auto", "ddp")
+    if not (is_own or backend.whole_modules) or not (is_sharded or backend.exact):
+        return layout
+    spread = 1 if data.is_stream else max(1, len(data.train) // (_TRACES * PROBE_SAMPLES))
+    batches = [data.batch_of((np.arange(PROBE_SAMPLES) + PROBE_SAMPLES * at) * spread) for at in range(_TRACES)]
+    traces = {one.phase: [Trace(one.trial(batch), at) for at, batch in enumerate(batches)] for one in task.phases}
+    whole = varying_modules(model, traces.values(), backend.whole_modules)
+    units, paths = (
+        tuple(unit for unit in layout.units if not is_within(unit, whole)),
+        {m: p for p, m in model.named_modules()},
+    )
+    gathering = {"fsdp": units, "zero3": [path for path in paths.values() if not is_within(path, whole)]}
+    watched = gathering.get(backend.strategy, ()) if world.processes > 1 and not backend.compile else ()
+    watched = [path for path in watched if next(model.get_submodule(path).parameters(), None) is not None]
+    calls = {
+        phase: tuple(filter(set(watched).__contains__, map(paths.get, own[0].order))) for phase, own in traces.items()
+    }
+    return replace(layout, units=units, whole_modules=whole, gathering=tuple(watched), calls=calls)  # type: ignore[arg-type]
+
+
+def _woken(trial: Trial, measures: bool) -> tuple[str, ...]:
+    """Returns the paths of the parts that are in eval mode only because `from_pretrained` gives them so.
+
+    A part that was built here, or that gets no gradient as a teacher does, was put there by the user.
+    """
+    model, parts = trial.model, list(left_in_eval_mode(trial.model))
+    if measures and as_given(model).training and (doubtful := [part for part in parts if part is not unwrapped(model)]):
+        leaves = {node.variable for node in graph_of(trial.run(grad=True)) if hasattr(node, "variable")}
+        adapted = {unwrapped(part) for part in model.modules() if is_peft(part)}
+        by_the_user = [
+            part
+            for part in doubtful
+            if part not in adapted and not (part.name_or_path and leaves & set(part.parameters()))
+        ]
+        parts = [part for part in parts if part not in by_the_user]
+    return tuple(path for path, module in model.named_modules() if module in parts)
 
 
 def _check_trainable(model: nn.Module) -> None:
@@ -112,6 +184,11 @@ def _check_model(model: nn.Module) -> None:
         raise UserError(f"model is a {type(model).__name__}. Pass a torch.nn.Module, or set model.name in the config.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         raise UserError(f"The model is wrapped in {type(model).__name__}. Pass its .module, and set backend.strategy.")
+    if complex_ones := [name for name, one in model.named_parameters() if one.is_complex()]:
+        raise UserError(
+            f"These parameters are complex, which sharding and clipping cannot take: {some_of(complex_ones)}. Store "
+            "each as torch.view_as_real gives it, and call torch.view_as_complex on it in the forward pass."
+        )
 
 
 def _versions(model: nn.Module) -> dict[str, int]:

@@ -1,13 +1,14 @@
 """What goes into `fit` beside the config, and what comes out. Free of torch."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from trainer.config import Config
 from trainer.config.keys import did_you_mean
-from trainer.config.schema import TaskConfig
+from trainer.config.schema import EvalConfig, TaskConfig
 from trainer.errors import UserError
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 class UserObjects:
     """`fit`'s keyword arguments. Each is checked where it is used."""
 
-    model: "nn.Module | None" = None
+    model: Any = None  # a module, or until `with_factory` a function that builds one
     train_data: Any = None
     val_data: Any = None
     loss: Any = None
@@ -28,6 +29,8 @@ class UserObjects:
     optimizer: Any = None
     scheduler: Any = None
     callbacks: Any = None
+    step: Any = None
+    batch_loss: Any = None
 
     def check(self, config: Config) -> None:
         if self.train_data is None:
@@ -39,23 +42,63 @@ class UserObjects:
         if self.model is not None and (config.model.pretrained or config.model.args or config.model.stem):
             raise UserError("model.pretrained, stem and args do not apply to a model that is passed in. Remove them.")
 
+        if self.step is not None or self.batch_loss is not None:
+            self._check_step(config)
+
+    def _check_step(self, config: Config) -> None:
+        is_phased = isinstance(self.step, Mapping)
+        steps = self.step if is_phased else {"step": self.step}
+        if not (steps and all(callable(one) and re.fullmatch(r"\w+", str(name)) for name, one in steps.items())):
+            raise UserError("step must be a function of the model and a batch, or a dict of such under plain names.")
+        if self.batch_loss is not None and (is_phased or self.count is not None or not callable(self.batch_loss)):
+            raise UserError(
+                "batch_loss is a function of the outputs of one step. It goes with neither phases nor count."
+            )
+        replaced = {"loss": self.loss, "metrics": self.metrics, "train.loss": config.train.loss}
+        replaced |= {
+            "train.label_smoothing": config.train.label_smoothing,
+            "train.class_weights": config.train.class_weights,
+        }
+        replaced |= {
+            "distill": config.distill.model or config.distill.weights,
+            "quantize.mode": config.quantize.mode != "float",
+        }
+        replaced |= {"eval.tta": config.eval.tta, "eval.metrics": config.eval.metrics != EvalConfig().metrics}
+        for name in (name for name, value in replaced.items() if value):
+            raise UserError(f"step gives the loss and every other figure, so {name} does not apply. Remove it.")
+
     def check_trained(self, config: Config) -> None:
         if self.model is None and not (config.model.weights or config.model.pretrained):
             raise UserError("There is no trained model to evaluate. Pass model=, or set model.weights to a run.")
 
     def with_factory(self, config: Config) -> "UserObjects":
-        """Adds what `task.factory` gives. Every process calls it, with the same random numbers."""
-        if not (name := config.task.factory):
-            return self
-        from trainer.models.factory import import_factory
+        """Adds what `task.factory` gives, and builds a model that is a function. Every process draws the same."""
+        from torch import nn
+
         from trainer.utils.seeding import Stream, derive, seed_globals
+
+        if config.task.factory:
+            seed_globals(derive(config.seed, Stream.WEIGHTS))
+        objects = self._with_factory(config, config.task.factory) if config.task.factory else self
+        if not callable(objects.model) or isinstance(objects.model, nn.Module):
+            return objects
+        try:
+            inspect.signature(objects.model).bind()
+        except TypeError as error:
+            raise UserError(
+                f"model is a function that is {error}. Pass a torch.nn.Module, or one without arguments."
+            ) from None
+        seed_globals(derive(config.seed, Stream.WEIGHTS))
+        return replace(objects, model=objects.model())
+
+    def _with_factory(self, config: Config, name: str) -> "UserObjects":
+        from trainer.models.factory import import_factory
 
         factory, known = import_factory(name, "task.factory"), list(vars(self))
         try:
             inspect.signature(factory).bind(**config.task.args)
         except TypeError as error:
             raise UserError(f"task.args do not fit {name}{inspect.signature(factory)}: {error}.") from None
-        seed_globals(derive(config.seed, Stream.WEIGHTS))
         if not isinstance(made := factory(**config.task.args), Mapping):
             raise UserError(
                 f"{name} gave a {type(made).__name__}. It must give a dict with some of {', '.join(known)}."

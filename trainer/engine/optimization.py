@@ -1,5 +1,6 @@
 """A run's optimizer and scheduler, from the config or from the user's functions."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,7 @@ from trainer.models.head import head_parameters
 from trainer.models.probe import ModelProbe
 from trainer.models.state import parameters_by_name
 from trainer.optim import Optimization, adopt_optimizer, make_optimizer
+from trainer.optim.phases import members_of
 from trainer.optim.probe import same_bits_in_pieces
 from trainer.optim.schedule import lr_factor
 from trainer.optim.schedulers import OwnScheduler, Scheduler
@@ -21,21 +23,31 @@ from trainer.utils import log, some_of
 
 
 def make_optimization(
-    config: Config, objects: UserObjects, model: nn.Module, probe: ModelProbe, plan: Plan, watched: dict[str, str]
+    config: Config,
+    objects: UserObjects,
+    model: nn.Module,
+    probe: ModelProbe,
+    plan: Plan,
+    watched: dict[str, str],
+    trains: bool,
 ) -> tuple[Optimization, dict[str, str]]:
     """Also gives a description of each of the user's objects, which a resume compares."""
-    described = {}
+    described, phases = {}, list(objects.step) if isinstance(objects.step, Mapping) and trains else []
+    if phases and objects.optimizer is None:
+        raise UserError(
+            f"step has phases, so optimizer must be a function that gives a dict with the keys {some_of(phases)}."
+        )
     if objects.optimizer is None:
         head = set() if config.optim.backbone_lr is None else head_parameters(model, probe.called)
         optimizer, facts = make_optimizer(config, model, head)
     else:
         _warn_of_idle_keys("optim", config.optim, OptimConfig(clip_norm=config.optim.clip_norm), "optimizer")
-        optimizer, facts = adopt_optimizer(objects.optimizer, config, model)
+        optimizer, facts = adopt_optimizer(objects.optimizer, config, model, phases)
         groups = optimizer.param_groups
         settings = [
             {key: value for key, value in group.items() if isinstance(value, float | tuple)} for group in groups
         ]
-        described["optimizer"] = f"{type(optimizer).__name__} {settings}"
+        described["optimizer"] = f"{'+'.join(type(one).__name__ for one in members_of(optimizer))} {settings}"
         # The config's schedule then runs up to the first group's rate, and the others follow in proportion.
         peak = next((float(group["lr"]) for group in groups if group["lr"]), 1.0)
         config = updated(config, {"optim": {"lr": peak}})

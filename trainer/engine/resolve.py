@@ -1,6 +1,6 @@
 """The one step from a config and the user's objects to the description of a run. Nothing is written here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,12 @@ from trainer.config.keys import GIVEN_TO_FIT
 from trainer.config.plan import Plan, make_plan
 from trainer.config.schema import ModelConfig
 from trainer.data import Batch, DataModule
+from trainer.distributed.nodes import run_long_on_main
 from trainer.distributed.world import World
 from trainer.engine.callbacks import checked_callbacks
 from trainer.engine.data import open_datasets, open_source
 from trainer.engine.early_stopping import Monitor, choose_monitor
+from trainer.engine.examining import Examination, check_end_tokens, check_examination, check_training_pass, examine
 from trainer.engine.layout import choose_layout
 from trainer.engine.micro_batch import MicroBatchChoice, plan_for_batchnorm
 from trainer.engine.model import prepare_task
@@ -35,6 +37,7 @@ from trainer.engine.weights import load_start_weights, start_weights
 from trainer.modality import Modality, load_modality, modality_name
 from trainer.models.extra_state import ExtraState
 from trainer.models.probe import PROBE_SAMPLES
+from trainer.models.stepping import as_given
 from trainer.optim import Optimization
 from trainer.optim.registry import default_lr
 from trainer.quantize import quantizing_settings
@@ -58,10 +61,11 @@ class RunSpec:
     layout: Layout
     monitor: Monitor | None
     record: RunRecord
+    examination: Examination
 
     @property
     def model(self) -> nn.Module:
-        return self.task.model
+        return as_given(self.task.model)
 
     def backend(self, model_everywhere: bool = False) -> Backend:
         """`model_everywhere` says whether any process but the first has a use for the trained model."""
@@ -75,7 +79,7 @@ class RunSpec:
 
             kind = EXACT[kind]
         gives_back = model_everywhere or self.world.is_main
-        return kind(self.config, self.layout, self.world, self.plan, self.model, self.optimization, gives_back)
+        return kind(self.config, self.layout, self.world, self.plan, self.task.model, self.optimization, gives_back)
 
     @property
     def stateful(self) -> dict[str, Any]:
@@ -114,18 +118,24 @@ def resolve_run(
     examples = data.examples(PROBE_SAMPLES)
     with if_out_of_memory("The first process builds the whole model. Use a smaller model or data.image_size."):
         task, probe, layout = prepare_task(config, objects, modality, data, examples, world, trains)
-    model, core = task.model, task.core
+    model, core = as_given(task.model), task.core
     load_start_weights(config, model, weights, data.classes, probe, modality, world, trains)
 
     # An automatic micro-batch follows the layout, and the precision must not.
     samples = batch if requested.train.micro_batch_size == "auto" else requested.train.micro_batch_size
     layout = choose_layout(config, samples, world, probe, layout, core, earlier)
+    examination = _examined(config, task, data, world, checks_labels=trains and not earlier)
     task.place(world.device, layout.precision)
     has_own_loss = bool(objects.loss or objects.count or config.train.loss or data.has_mappings)
-    split_probe = SplitProbe(data, core, world.device, has_own_loss, objects.collate is not None)
+    split_probe = SplitProbe(data, core, world.device, has_own_loss, objects.collate is not None, examination.adds_up)
     plan = MicroBatchChoice(config, world, layout, split_probe, is_resumed=earlier is not None).plan()
-    if trains and not earlier and plan.passes(world.processes) > 1:
-        core.check_can_be_cut(examples[0].on_host)
+    if trains:
+        check_examination(examination, core, examples[0], plan, world.processes)
+    is_own = objects.model is not None or ":" in config.model.name or core.count_origin != "known"
+    if trains and is_own and config.task.measure and max(plan.micro_batches, world.processes) > 1:
+        run_long_on_main(world, partial(check_training_pass, core, examples[0], plan, world.processes))
+    if core.spans_batch and config.eval.batch_size == "auto":  # such a loss depends on the size of its batch
+        plan = replace(plan, eval_batch_size=plan.batch_size)
     if config.backend.sync_batchnorm:
         check_sync_batchnorm(model, world, plan)
     elif plan.micro_batch_size == 1:
@@ -141,7 +151,7 @@ def resolve_run(
     directions = _directions(config, core, probe.outputs, examples[0].on_host, callbacks) if data.val_sets else {}
     monitor = choose_monitor(config, directions, data.val_sets)
     watched = plateau_metrics(monitor, [f"val/{start}loss" for start in data.val_sets if "loss" in directions])
-    optimization, described = make_optimization(config, objects, model, probe, plan, watched)
+    optimization, described = make_optimization(config, objects, model, probe, plan, watched, trains)
     described |= {name: type(one).__name__ for name, one in _by_name(callbacks).items()}
     record = make_record(requested, config, earlier, world, data, task, plan, layout, probe, weights)
     traits: dict[str, Any] = {}
@@ -151,7 +161,24 @@ def resolve_run(
         traits = traits_of(config, objects, data, core, probe.outputs, optimization, lengths, world)
     record = record.model_copy(update={"objects": described, "traits": traits})
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    return RunSpec(config, world, data, plan, task, optimization, callbacks, parameters, layout, monitor, record)
+    return RunSpec(
+        config, world, data, plan, task, optimization, callbacks, parameters, layout, monitor, record, examination
+    )
+
+
+def _examined(config: Config, task: Task, data: DataModule, world: World, checks_labels: bool) -> Examination:
+    """Measures the user's own loss, and gives the task the counts that were found."""
+    if (core := task.core).count_origin == "known" or not config.task.measure:
+        return Examination()
+    if checks_labels and config.run.checks:
+        world.on_main(partial(check_end_tokens, core, data))
+    found = world.broadcast(run_long_on_main(world, partial(examine, core, data)))
+    assert found
+    overruled = {name: one.rule for name, one in found.findings.items() if not one.first_holds}
+    if overruled and core.count_origin == "assumed":
+        counts = {name: rule.count if rule else None for name, rule in overruled.items()}
+        task.use_counts(counts, [name for name, rule in overruled.items() if rule and rule.is_sum])
+    return found
 
 
 def _settled_beforehand(

@@ -21,6 +21,7 @@ from trainer.data import Batch, DataModule, to_device
 from trainer.models.calling import frozen_precision
 from trainer.models.copies import copy_with_model
 from trainer.models.shared_draws import SharedDraws
+from trainer.models.traceless import leaving_no_trace
 from trainer.tasks.base import Task
 from trainer.utils.patching import replaced
 from trainer.utils.seeding import Stream, derive, globals_restored, seed_globals
@@ -46,8 +47,11 @@ class SplitProbe:
     device: torch.device  # the task's
     has_own_loss: bool
     has_collator: bool
+    adds_up: bool | None = None  # if the count was measured, whether the loss has one
 
     def measure(self) -> Splitting:
+        if self.adds_up is False:
+            return Splitting(loss_adds_up=False)
         step = 1 if self.data.is_stream else max(1, len(self.data.train) // _SAMPLES)
         indices = np.arange(_SAMPLES) * step
         try:
@@ -58,17 +62,17 @@ class SplitProbe:
                 # Cutting the whole batch leaves out what a collator or mixup does across samples.
                 cut = [whole.rows(rows) for rows in _PARTS] if has_rows else apart
                 model, task = copy_with_model(self.task.model, self.task)
-                with _ReadOnly(list(model.parameters())):
-                    return replace(self, task=task)._of_copies(whole, apart, cut)
+                with leaving_no_trace(model), _ReadOnly(list(model.parameters())):
+                    return replace(self, task=task.by_rows)._of_copies(whole, apart, cut)
         except Exception:  # the user's code, such as a detector that has no loss in eval mode
             return Splitting()
 
     def _of_copies(self, whole: Batch, apart: list[Batch], cut: list[Batch]) -> Splitting:
-        if self.has_own_loss and self._compare(whole, cut, training=False) == (False, False):
+        if self.has_own_loss and self.adds_up is None and self._compare(whole, cut, training=False) == (False, False):
             return Splitting(loss_adds_up=False)
         before = [buffer.clone() for buffer in self.task.model.buffers()]
         loads_whole = (self.has_collator or self.data.mixes) and cut is not apart
-        with _without_batch_statistics() as norms:
+        with without_batch_statistics() as norms:
             adds_up, draws = self._compare(whole, cut if loads_whole else apart, training=True)
             buffers = zip(self.task.model.buffers(), before, strict=True)
             if not adds_up or any(own.is_floating_point() and not own.equal(first) for own, first in buffers):
@@ -81,32 +85,35 @@ class SplitProbe:
     def _compare(self, whole: Batch, parts: list[Batch], training: bool) -> tuple[bool, bool]:
         """Returns whether the parts' losses add up to the batch's, and whether a pass draws random numbers."""
 
-        def loss(batch: Batch, rows: range | None = None) -> float:
+        def loss(batch: Batch, rows: range | None = None) -> dict[str, float]:
             seed_globals(derive(0, Stream.PROBE), self.device)
             with SharedDraws(rows, _SAMPLES) if rows and draws else nullcontext():
                 outputs = to_device(self.task.trial(batch).run(training=training), self.device)
-                return float(sum(self.task.losses(outputs, batch).values()))
+                return {name: float(one) for name, one in self.task.losses(outputs, batch).items()}
 
         seed_globals(derive(0, Stream.PROBE), self.device)
-        before, expected = _random_states(self.device), loss(whole)
-        draws = _random_states(self.device) != before
-        counts = [self.task.counted(one).get("loss", len(rows)) for one, rows in zip(parts, _PARTS, strict=True)]
-        if not sum(counts):
-            return True, draws
-        total = sum(loss(one, rows) * terms for one, rows, terms in zip(parts, _PARTS, counts, strict=True) if terms)
-        rounding = _MOST_ROUNDING if frozen_precision(self.task.model) == "fp32" else _MOST_ROUNDING_IN_HALF_PRECISION
-        if not math.isfinite(expected):
+        before, expected = random_states(self.device), loss(whole)
+        draws = random_states(self.device) != before
+        if not math.isfinite(sum(expected.values())) and all(self.task.counted(whole).values()):
             raise ValueError("The loss is not finite, which training will report.")
-        return math.isclose(expected, total / sum(counts), rel_tol=rounding, abs_tol=1e-8), draws
+        rounding = _MOST_ROUNDING if frozen_precision(self.task.model) == "fp32" else _MOST_ROUNDING_IN_HALF_PRECISION
+        found = [(loss(one, rows), self.task.counted(one), len(rows)) for one, rows in zip(parts, _PARTS, strict=True)]
+        for name, wanted in expected.items():
+            is_sum = name in self.task.sums
+            terms = [(losses[name], 1 if is_sum else counts.get(name, rows)) for losses, counts, rows in found]
+            total, count = sum(one * count for one, count in terms if count), sum(count for _, count in terms)
+            if count and not math.isclose(wanted, total / (1 if is_sum else count), rel_tol=rounding, abs_tol=1e-8):
+                return False, draws
+        return True, draws
 
 
-def _random_states(device: torch.device) -> bytes:
+def random_states(device: torch.device) -> bytes:
     of_torch = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
     return pickle.dumps(([state.tolist() for state in of_torch], random.getstate(), np.random.get_state()))  # noqa: NPY002
 
 
 @contextmanager
-def _without_batch_statistics() -> Iterator[list[None]]:
+def without_batch_statistics() -> Iterator[list[None]]:
     """Shared passes exchange BatchNorm's statistics, so here it uses fixed ones. Yields an item for each such call."""
     plain, calls = functional.batch_norm, list[None]()
 

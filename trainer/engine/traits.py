@@ -22,6 +22,7 @@ from trainer.engine.objects import UserObjects
 from trainer.models.copies import copy_of
 from trainer.models.probe import PROBE_SAMPLES
 from trainer.models.state import parameters_by_name
+from trainer.models.traceless import leaving_no_trace
 from trainer.optim import Optimization
 from trainer.optim.schedulers import OwnScheduler
 from trainer.tasks.base import Task
@@ -47,7 +48,7 @@ def traits_of(
     """
     model, traits = task.model, dict[str, Any]({"the loss": task.loss_origin, "count": "none"})
     if objects.count:
-        traits["count"] = task.counted(data.batch_of(np.arange(_COUNTED)))["loss"]
+        traits["count"] = sum(task.counted(data.batch_of(np.arange(_COUNTED))).values())
     if task.loss_origin == "your own":
         traits |= _of_the_loss(task, data, outputs, objects.model is not None, world.device)
     if objects.model is not None or ":" in config.model.name:
@@ -102,6 +103,7 @@ def _of_the_loss(task: Task, data: DataModule, outputs: Any, knows_model: bool, 
     batches = [data.batch_of(np.arange(PROBE_SAMPLES) + start) for start in starts]
     with globals_restored(), torch.no_grad(), ExitStack() as stack:
         seed_globals(derive(0, Stream.PROBE))
+        stack.enter_context(leaving_no_trace(task.model))
         if knows_model:
             stack.enter_context(_with_constant_weights(task.model))
             with suppress(Exception):  # it is only for what the model keeps of its last pass

@@ -11,9 +11,12 @@ from torch import nn
 
 from trainer.checkpoint.sources import Weights
 from trainer.checkpoint.weights import load_exactly
+from trainer.config import Config
 from trainer.config.data import DataConfig
 from trainer.config.keys import GIVEN_TO_FIT
-from trainer.config.schema import ModelConfig
+from trainer.config.layers import updated
+from trainer.config.schema import ModelConfig, TaskConfig
+from trainer.engine.objects import UserObjects
 from trainer.errors import UserError
 from trainer.modality import Modality
 from trainer.models.factory import make_factories_importable
@@ -25,6 +28,10 @@ def rebuild(
     weights: Weights, modality: Modality, shape: tuple[int, ...] | None, named: ModelConfig | None
 ) -> nn.Module:
     """`named` is the user's own word on the model, which takes the place of the recorded one."""
+    is_a_factorys = not (named or weights.model) and weights.record and weights.record.config["task.factory"]
+    if is_a_factorys and (model := factory_objects(weights).model) is not None:
+        load_exactly(model, weights)
+        return model.eval()
     config, recorded = named or _recorded(weights), weights.model or {}
     shape, known = shape or tuple(weights.input_shape or ()) or None, dict[str, Any](pretrained=False)
     if recorded.get("name") == config.name:
@@ -35,6 +42,19 @@ def rebuild(
         model = modality.build_model(config, outputs or None, shape, cache_folder(DataConfig()))
     load_exactly(model, weights)
     return model.eval()
+
+
+def factory_objects(weights: Weights, task: TaskConfig | None = None) -> UserObjects:
+    """Calls the run's `task.factory` again. `task` has what the user has said of it, and so trusts."""
+    assert weights.record
+    config = updated(Config(), weights.record.config)
+    if task and task.factory:
+        config = updated(config, {"task.factory": task.factory})
+    else:
+        check_trusted(weights.origin, "task.factory", str(config.task.factory))
+    with globals_restored():
+        args = config.task.args | (task.args if task else {})
+        return UserObjects().with_factory(updated(config, {"task.args": args, "model.weights": None}))
 
 
 def check_trusted(origin: str, key: str, name: str) -> None:

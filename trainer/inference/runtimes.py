@@ -71,6 +71,10 @@ def open_export(path: Path, kind: str) -> Exported:
         run, metadata = (_open_onnx if kind == "onnx" else _open_pt2)(path)
         if metadata.get("producer") != "portable-trainer":
             raise UserError(f"{path} names no classes and preprocessing. Write it with `trainer export`.")
+        if "takes_tensors" in metadata:
+            raise UserError(
+                f"{path} takes the tensors of a task.factory. Run it with ONNX Runtime or torch.export.load."
+            )
         if (version := int(metadata["format_version"])) > EXPORT_VERSION:
             raise UserError(f"{path} has the newer format version {version}. Upgrade portable-trainer.")
         classes, preprocessing, held = (json.loads(metadata[key]) for key in ("classes", "preprocessing", "holdout"))

@@ -1,6 +1,6 @@
 """How a batch is passed to a model, in which mode, and in which precision."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import is_dataclass
 from typing import Any, TypeAlias
 
@@ -28,10 +28,13 @@ def call_model(model: nn.Module, inputs: Any, channels_last: bool) -> Any:
 class TrainingModes:
     """Remembers the parts that the user put into eval mode, such as a frozen backbone, and keeps them there."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, woken: Iterable[nn.Module] | None = None) -> None:
+        """`woken` are the parts in eval mode that train all the same. By default, those are transformers' models."""
         self._model = model
         self._given = {module: module.training for module in model.modules()}
-        self._woken = set(left_in_eval_mode(model))
+        self._woken = {
+            inner for part in (left_in_eval_mode(model) if woken is None else woken) for inner in part.modules()
+        }
 
     def train(self) -> None:
         self._model.train()

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, TypeVar
 
-import cloudpickle
 from torch import nn
+
+from trainer.utils.pickling import Pickler
 
 T = TypeVar("T")
 
@@ -19,7 +20,7 @@ def copy_of(original: T, stand_ins: Mapping[int, nn.Module]) -> T:
     """
     shared: list[Any] = []
 
-    class Writer(cloudpickle.Pickler):
+    class Writer(Pickler):
         def persistent_id(self, one: Any) -> int | None:
             if not (isinstance(one, nn.Parameter) or id(one) in stand_ins):
                 return None

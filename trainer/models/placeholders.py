@@ -3,9 +3,10 @@
 import io
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
+
+from trainer.utils.pickling import Pickler
 
 
 def placeholder_like(tensor: Tensor) -> Tensor:
@@ -24,7 +25,7 @@ def pickle_with_placeholders(value: Any) -> bytes:
     return stream.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is nn.Parameter and value.numel() > 1:
             arguments = tuple(value.shape), value.dtype, value.requires_grad

@@ -17,6 +17,7 @@ from trainer.errors import UserError, is_out_of_memory
 from trainer.models.calling import Forward, TrainingModes, autocast, call_model, described, frozen_precision
 from trainer.models.head import LAYERS
 from trainer.models.hugging_face import unwrapped
+from trainer.models.traceless import leaving_no_trace
 
 PROBE_SAMPLES = 2
 _LEAST_SAFE_CHANNELS = 8
@@ -49,7 +50,7 @@ class Trial:
         grad: bool = False,
         training: bool = False,
     ) -> Any:
-        """Returns the outputs, which are computed within some hooks or modes. Only `training` may change a buffer."""
+        """Returns the outputs, which are computed within some hooks or modes. The model stays as it was."""
         model = self.model
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
@@ -57,6 +58,7 @@ class Trial:
             return call_model(model, tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs), channels_last)
 
         with ExitStack() as stack, torch.set_grad_enabled(grad):
+            stack.enter_context(leaving_no_trace(model))
             stack.callback((modes := TrainingModes(model)).restore)
             modes.train() if training else model.eval()
             if (precision := frozen_precision(model)) != "fp32":
@@ -99,14 +101,18 @@ def probe_model(trial: Trial, channels_last: bool | str, keys: str | None = None
                 raise
             failure = error
     shapes = f"of shape {list(inputs.shape)}" if isinstance(inputs, Tensor) else described(inputs)
-    own = [frame for frame in traceback.extract_tb(failure.__traceback__) if "/torch/" not in frame.filename][-1]
+    own = [frame for frame in traceback.extract_tb(failure.__traceback__) if _is_the_users(frame)][-1]
     place = "" if own.name == "call_model" else f" (in {own.name}, {own.filename}:{own.lineno})"
     if not isinstance(inputs, Tensor):
-        keys = f"that a batch has what forward{inspect.signature(unwrapped(model).forward)!s:.200} takes"
+        keys = keys or f"that a batch has what forward{inspect.signature(unwrapped(model).forward)!s:.200} takes"
     keys = keys or (
         "backend.channels_last" if channels_last is True else "data.image_size, data.channels and model.args"
     )
     raise UserError(f"The model fails on inputs {shapes}{place}: {failure}\nCheck {keys}.") from failure
+
+
+def _is_the_users(frame: traceback.FrameSummary) -> bool:
+    return "/torch/" not in frame.filename and frame.name != "__torch_dispatch__"
 
 
 def _unsafe_in_channels_last(model: nn.Module, inputs: Any) -> str | None:
@@ -121,11 +127,15 @@ def _unsafe_in_channels_last(model: nn.Module, inputs: Any) -> str | None:
     return None
 
 
+def _size_of(outputs: Any) -> int:
+    return sum(leaf.numel() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
+
+
 def _measure(trial: Trial, channels_last: bool) -> ModelProbe:
     model, inputs = trial.model, trial.inputs
     calls: list[tuple[Any, int]] = []  # a layer, and the size of its output
     layers = [module for module in model.modules() if isinstance(module, LAYERS)]
-    hooks = [layer.register_forward_hook(lambda m, _, output: calls.append((m, output.numel()))) for layer in layers]
+    hooks = [layer.register_forward_hook(lambda m, _, out: calls.append((m, _size_of(out)))) for layer in layers]
     flat: list[nn.Module] = []
 
     def note_if_flat(norm: Any, given: tuple[Tensor, ...]) -> None:

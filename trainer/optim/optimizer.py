@@ -1,6 +1,7 @@
 """The optimizer and its parameter groups."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,8 +11,12 @@ from torch.optim import Optimizer
 from trainer.config import Config
 from trainer.config.schema import OptimConfig
 from trainer.errors import UserError
+from trainer.optim.phases import PhasedOptimizer
 from trainer.optim.probe import OptimizerProbe, probe_optimizer, probe_own_optimizer
 from trainer.optim.registry import construct
+from trainer.utils import some_of
+
+_EXAMPLE = "Pass a function, such as lambda model: torch.optim.AdamW(model.parameters())."
 
 
 def make_optimizer(config: Config, model: nn.Module, head: set[nn.Parameter]) -> tuple[Optimizer, OptimizerProbe]:
@@ -22,13 +27,33 @@ def make_optimizer(config: Config, model: nn.Module, head: set[nn.Parameter]) ->
     return construct(settings, _parameter_groups(settings, model, head), **fused), probe
 
 
-def adopt_optimizer(make: Any, config: Config, model: nn.Module) -> tuple[Optimizer, OptimizerProbe]:
-    """Calls the user's function, and takes out of the groups what is frozen."""
-    example = "Pass a function, such as lambda model: torch.optim.AdamW(model.parameters())."
+def adopt_optimizer(
+    make: Any, config: Config, model: nn.Module, phases: Sequence[str] = ()
+) -> tuple[Optimizer, OptimizerProbe]:
+    """Calls the user's function, which gives an optimizer, or one for each of the step's `phases`."""
     if isinstance(make, Optimizer) or not callable(make):
-        raise UserError(f"optimizer is a {type(make).__name__}. {example}")
-    if not isinstance(optimizer := make(model), Optimizer):
-        raise UserError(f"The optimizer function gave a {type(optimizer).__name__}, and not an optimizer. {example}")
+        raise UserError(f"optimizer is a {type(make).__name__}. {_EXAMPLE}")
+    made = make(model)
+    if not phases:
+        return _adopted(made, config, model)
+    if not (isinstance(made, Mapping) and set(made) == set(phases)):
+        given = f"the keys {some_of(made)}" if isinstance(made, Mapping) else f"a {type(made).__name__}"
+        raise UserError(f"The optimizer function gave {given}. It must give a dict with the keys {some_of(phases)}.")
+    members, probes = zip(*(_adopted(made[name], config, model) for name in phases), strict=True)
+    # ZeRO's flat tensors would be updated in every phase, so each tensor is updated whole.
+    facts = OptimizerProbe(
+        False, all(one.tensorwise for one in probes), frozenset().union(*(one.scalar_keys for one in probes))
+    )
+    return PhasedOptimizer(dict(zip(phases, members, strict=True))), facts
+
+
+def _adopted(optimizer: Any, config: Config, model: nn.Module) -> tuple[Optimizer, OptimizerProbe]:
+    """Takes what is frozen out of the groups."""
+    if not isinstance(optimizer, Optimizer):
+        several = " Several optimizers need step= as a dict with the same keys." * isinstance(optimizer, Mapping)
+        raise UserError(
+            f"The optimizer function gave a {type(optimizer).__name__}, and not an optimizer. {_EXAMPLE}{several}"
+        )
     own = set(model.parameters())
     for group in optimizer.param_groups:
         if not own.issuperset(group["params"]):

@@ -1,9 +1,9 @@
 """What the loops and the probes may ask of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +54,10 @@ class Task(ABC):
     whole_set: Mapping[str, Metric] = {}
     counts: Mapping[str, Count] = {}
     loss_origin = "the default"  # a resume compares it
-    has_certain_counts = False  # `trainer verify` need not try them
+    sums: Collection[str] = ()  # the losses that are sums, and no means
+    count_origin: Literal["known", "assumed", "given"] = "known"  # the other two are measured before step 1
+    phase = ""  # the name of its optimizer, where a step has several
+    spans_batch = False  # its loss is `whole_loss`, and its outputs have a row for each sample
 
     def forward(self, model: Forward, batch: Batch) -> Any:
         """Returns a micro-batch's outputs. `model` calls the module as the backend or a probe holds it."""
@@ -84,13 +87,19 @@ class Task(ABC):
         """Returns what collects an answer for each of these samples, if the task has such answers."""
         return None
 
+    def whole_loss(self, outputs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Any]]:
+        """Returns the loss and the training metrics of a whole step's outputs, if the task spans the batch."""
+        raise NotImplementedError
+
+    def use_counts(self, counts: Mapping[str, Count | None], sums: Collection[str]) -> None:
+        """Takes what each loss was measured to be a mean of. None stands for the rows."""
+        self.counts = {name: count for name, count in {**self.counts, **counts}.items() if count}
+        self.sums = sums
+
     def counted(self, batch: Batch) -> dict[str, float]:
         """Returns the number of terms of each mean that is not one over rows."""
         found = {count: count(batch.on_host) for count in set(self.counts.values())}
         return {name: found[count] for name, count in self.counts.items()}
-
-    def check_can_be_cut(self, batch: Batch) -> None:  # noqa: B027
-        """Raises if this batch suggests that the counts are wrong. It is asked where a step has several passes."""
 
     def place(self, device: torch.device, precision: str) -> None:  # noqa: B027
         """Moves the task's other modules and tensors, such as class weights, to where the run computes."""
@@ -102,6 +111,16 @@ class Task(ABC):
     @property
     def core(self) -> "Task":
         """Returns the task without what only training adds to it. That one is evaluated and probed."""
+        return self
+
+    @property
+    def phases(self) -> Sequence["Task"]:
+        """Returns the parts of a step. They run in order, each over the whole batch and with its own update."""
+        return (self,)
+
+    @property
+    def by_rows(self) -> "Task":
+        """Returns the task with losses that should add up over the parts of a batch, for the probes to check."""
         return self
 
     def trial(self, batch: Batch) -> Trial:

@@ -13,10 +13,12 @@ from trainer.data.targets import Kind, Target
 from trainer.errors import UserError
 from trainer.models.calling import described, logits_of, loss_of
 from trainer.models.factory import made_by
+from trainer.models.hugging_face import pretrained_parts
 from trainer.models.units import units_of
 from trainer.tasks.base import Metric, MetricFunction
 from trainer.tasks.classification import CrossEntropy, check_logits, class_weights, cross_entropy
 from trainer.tasks.counts import given_count, known_count, labels_counted
+from trainer.tasks.feeding import Feed
 from trainer.tasks.model_loss import model_loss
 from trainer.tasks.named_metrics import NamedMetric, metric_names
 from trainer.tasks.rows import BinaryCrossEntropy, Huber, InOwnUnits, OnRows
@@ -74,6 +76,10 @@ def supervised_task(request: TaskRequest) -> Supervised:
         task.loss_origin = "your own"
     if request.count is not None:
         task.counts = {"loss": given_count(request.count)}
+    if loss is not None:
+        task.count_origin = "assumed" if request.count is None else "given"
+    if pretrained_parts(request.model):
+        task.feed = Feed(request.model, config.task.measure)
     return task
 
 
@@ -171,5 +177,6 @@ def _check(config: Config, loss: Any, count: Any) -> None:
         )
     if isinstance(loss, nn.Module) and any(parameter.requires_grad for parameter in loss.parameters()):
         raise UserError("The loss has trainable parameters, which would not be trained. Move them into the model.")
-    if getattr(loss, "keywords", {}).get("reduction", getattr(loss, "reduction", None)) == "sum":
+    is_sum = getattr(loss, "keywords", {}).get("reduction", getattr(loss, "reduction", None)) == "sum"
+    if is_sum and not config.task.measure:
         raise UserError('A summed loss would make the step depend on the micro-batch. Use reduction="mean".')

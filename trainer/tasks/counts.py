@@ -71,12 +71,12 @@ def _tensor_targets(batch: Batch) -> Tensor:
 
 
 def given_count(count: Callable[[Any], Any]) -> Count:
-    def checked(batch: Batch) -> float:
-        value = count(batch.targets)
-        is_number = (torch.is_tensor(value) and value.numel() == 1) or isinstance(value, numbers.Real)
-        if not (is_number and 0 <= float(value) < float("inf")):
-            shown = value if is_number else described(value)
-            raise UserError(f"count gave {shown}. It must give a number of 0 or more, as (targets != -100).sum() does.")
-        return float(value)
+    return lambda batch: checked_count(count(batch.targets))
 
-    return checked
+
+def checked_count(value: Any) -> float:
+    is_number = (torch.is_tensor(value) and value.numel() == 1) or isinstance(value, numbers.Real)
+    if not (is_number and 0 <= float(value) < float("inf")):
+        shown = value if is_number else described(value)
+        raise UserError(f"count gave {shown}. It must give a number of 0 or more, as (targets != -100).sum() does.")
+    return float(value)

@@ -1,6 +1,7 @@
 """Distillation: a teacher's softened scores as a second target."""
 
 import hashlib
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from trainer.config.images import DistillConfig
 from trainer.data import Batch
 from trainer.models.calling import autocast, call_model, logits_of
 from trainer.models.state import state_tensors
-from trainer.tasks.base import Task
+from trainer.tasks.base import Count, Task
 
 
 @dataclass
@@ -36,6 +37,10 @@ class Distillation(Task):
     def __init__(self, student: Task, teacher: Teacher, config: DistillConfig) -> None:
         self._student, self._teacher, self._config, self._precision = student, teacher, config, "fp32"
         self.model, self.train_metrics, self.counts = student.model, student.train_metrics, student.counts
+
+    def use_counts(self, counts: Mapping[str, Count | None], sums: Collection[str]) -> None:
+        self._student.use_counts(counts, sums)
+        super().use_counts(counts, sums)
 
     @property
     def core(self) -> Task:

@@ -1,6 +1,6 @@
 """A model that computes its own loss, as those of transformers and torchvision's detectors do."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -29,6 +29,11 @@ class ModelLoss(Supervised):
             {"perplexity": torch.tensor(means["loss"], dtype=torch.float64).exp().item()} if self.has_perplexity else {}
         )
 
+    def use_counts(self, counts: Mapping[str, Count | None], sums: Collection[str]) -> None:
+        if counts["loss"] is None:  # such as CTC's, whose scores do not line up with the labels
+            self.shift, self.has_perplexity = None, False
+        super().use_counts(counts, sums)
+
     def metric_inputs(self, outputs: Any, batch: Batch) -> tuple[Any, Any]:
         """Returns a row for each token that the loss counts."""
         if self.shift is None or not _has_token_scores(outputs, batch.targets):
@@ -54,7 +59,7 @@ def model_loss(model: nn.Module, outputs: Any, batch: Batch, functions: Mapping[
         has_perplexity=shift is not None and predicts_words,
         shift=shift,
     )
-    task.loss_origin, task.has_certain_counts = "the model's", bool(count) and shift is not None
+    task.loss_origin = "the model's"
     return task
 
 
@@ -99,6 +104,7 @@ def _shift(inner: Any, predicts_words: bool, outputs: Any, labels: Any) -> int |
 
 
 def _count(inner: Any, shift: int | None, outputs: Any, batch: Batch) -> Count | None:
+    """Returns the likeliest count. A measurement overrules it, and needs it where the rows cannot tell."""
     labels = batch.targets
     if isinstance(batch.inputs, Mapping) and "shift_labels" in batch.inputs:
         return lambda each: labels_counted(Batch(None, each.inputs["shift_labels"]))

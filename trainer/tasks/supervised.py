@@ -14,6 +14,7 @@ from trainer.errors import UserError, is_out_of_memory
 from trainer.models.calling import Forward, described, logits_of
 from trainer.tasks.base import Count, Metric, MetricFunction, Task, mean_of
 from trainer.tasks.classification import top1, top5
+from trainer.tasks.feeding import Feed
 from trainer.tasks.predictions import Predictions
 from trainer.utils import first_line
 
@@ -29,7 +30,11 @@ class Supervised(Task):
     target: Target | None = None  # it is known for the samples of data.source
     to_scores: Callable[[Any], Any] = logits_of
     in_evaluation: Callable[[Forward], Forward] | None = None  # wraps the model, as test-time augmentation does
+    feed: Feed | None = None
     _has_worked: bool = field(default=False, init=False)
+
+    def forward(self, model: Forward, batch: Batch) -> Any:
+        return self.feed(model, batch) if self.feed else model(batch.inputs)
 
     def predict(self, model: Forward, batch: Batch) -> Any:
         return self.forward(self.in_evaluation(model) if self.in_evaluation else model, batch)
@@ -70,14 +75,6 @@ class Supervised(Task):
     def predictions(self, samples: LabelledSamples, keeps_scores: bool = False) -> Predictions | None:
         return Predictions(samples, self.target, self.to_scores, keeps_scores) if self.target else None
 
-    def check_can_be_cut(self, batch: Batch) -> None:
-        if not self.counts and (ignored := _likely_ignored(batch.targets)):
-            raise UserError(
-                f"Some labels are {ignored}, and a loss that leaves those out would give a step that depends on the "
-                f"micro-batch. Pass count=lambda labels: (labels != {ignored}).sum(), or count=len if it is a mean "
-                "over samples."
-            )
-
     def place(self, device: torch.device, precision: str) -> None:
         for function in (self.loss_function, self.to_scores, *self.val_metrics.values()):
             if isinstance(function, nn.Module):
@@ -91,13 +88,6 @@ def classification(
     return Supervised(
         model, train_loss, {"top1": top1, **metrics}, {"loss": val_loss, "top1": top1, "top5": top5, **metrics}
     )
-
-
-def _likely_ignored(targets: Any) -> int | None:
-    if not isinstance(targets, Tensor) or targets.is_floating_point() or targets.ndim < 2:
-        return None
-    marks = (-100, -1, 255) if targets.ndim > 2 else (-100, -1)  # among tokens, 255 is one like any other
-    return next((mark for mark in marks if (targets.long() == mark).any()), None)
 
 
 class OnLogits(nn.Module):

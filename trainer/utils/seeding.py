@@ -45,6 +45,7 @@ class Stream(IntEnum):
     HUE = 23
     CALLBACK = 24
     PROBE = 25
+    BATCH_LOSS = 26
 
 
 def _mix(bits: Bits) -> Bits:

@@ -57,6 +57,9 @@ class _Exact(Backend):
 
     def _backward(self, loss: Tensor, micro_batch: MicroBatch) -> None:
         count = self.plan.micro_batches
+        if not self._done and self._phase:  # another phase's sums would count in the norm
+            for own in self.reducer.sums.values():
+                own.values.zero_()
         self.reducer.begin(min(self.world.processes, count - self._done), is_first=not self._done)
         with self._around_backward(loss):
             (loss * (micro_batch.share / count)).backward()
@@ -123,7 +126,7 @@ class ExactDdp(_Exact, DdpBackend):
                 dist.broadcast(row, rank)
         used = self.world.all_reduce(torch.tensor([name in self._used for name in self._gradients])).tolist()
         for (name, gradient), is_used in zip(self._gradients.items(), used, strict=True):
-            self.parameters[name].grad = gradient if is_used else None
+            self.parameters[name].grad = gradient if is_used and name not in self._sat_out else None
         self.optimizer.step()
         self.optimizer.zero_grad()
         self._used.clear()
@@ -149,7 +152,7 @@ class ExactZero(_Exact, ZeroBackend):
         self._watch(self.parameters)
 
     def _around_backward(self, loss: Tensor) -> AbstractContextManager[None]:
-        return self._same_parameters.checking(loss)
+        return self._same_parameters.checking(loss, self._phase)
 
     @torch.no_grad()
     def _step(self) -> None:
@@ -175,12 +178,12 @@ class ExactFsdp(_Exact, FsdpBackend):
         self._start_reducing(sums, {name: part.shape for name, part in own.items()})
 
     def _learn_gathered(self, unit: nn.Module, inputs: Any) -> None:
-        if unit in self._unlearnt:
+        if (unit, self._phase) not in self._learnt:
             self._watch(parameters_by_name(self.model))
         super()._learn_gathered(unit, inputs)
 
     def _around_backward(self, loss: Tensor) -> AbstractContextManager[None]:
-        return self._same_parameters.checking(loss)
+        return self._same_parameters.checking(loss, self._phase)
 
     def _step(self) -> None:
         for name in self._same_parameters.used:

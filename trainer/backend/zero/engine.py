@@ -17,7 +17,14 @@ from trainer.backend.snapshot import ModelSnapshot
 from trainer.backend.unused_parameters import SameParametersCheck, UnusedParameters
 from trainer.backend.whole_tensors import WholeTensorOptimizer
 from trainer.backend.zero.partitions import drop_copies, flat_tensors, local_partitions, local_shard, publish
-from trainer.backend.zero.setup import deepspeed_settings, limit_waits, load_deepspeed, overriding_deepspeed, partition
+from trainer.backend.zero.setup import (
+    deepspeed_settings,
+    gather_whole,
+    limit_waits,
+    load_deepspeed,
+    overriding_deepspeed,
+    partition,
+)
 from trainer.config.plan import MicroBatch
 from trainer.distributed.world import longest_wait
 from trainer.errors import RunError
@@ -67,6 +74,7 @@ class ZeroBackend(Backend):
             )
             limit_waits(longest_wait(self.config.backend))
             if self.stage == 3:
+                gather_whole(map(self.model.get_submodule, self.layout.whole_modules))
                 partition(self.model, settings, self.world.device)
             self.wrapped, _ = self.accelerator.prepare(self.model, self.optimizer)
         self._zero = self.wrapped.optimizer
@@ -108,7 +116,7 @@ class ZeroBackend(Backend):
         return outputs if self.layout.precision == "fp32" else convert_to_fp32(outputs)
 
     def _backward(self, loss: Tensor, micro_batch: MicroBatch) -> None:
-        with self._same_parameters.checking(loss):
+        with self._same_parameters.checking(loss, self._phase):
             super()._backward(loss, micro_batch)
 
     def _update(self, step: int) -> None:
@@ -122,7 +130,7 @@ class ZeroBackend(Backend):
     def _step_whole_tensors(self, whole: WholeTensorOptimizer) -> None:
         gradients = {name: part.view(whole.keeper.kept[part.flat]) for name, part in self._partitions.items()}
         whole.keeper.kept.clear()
-        whole.step(self._masters(), gradients, self._same_parameters.used)
+        whole.step(self._masters(), gradients, self._same_parameters.used - self._sat_out)
 
     def _trained_shards(self) -> dict[str, Shard]:
         return self._masters() if self._halved else super()._trained_shards()

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from datetime import timedelta
 from typing import Any
@@ -60,6 +60,8 @@ def overriding_deepspeed(precision: str) -> Iterator[None]:
         # It would wait for the device at each step, to skip one that is not finite. Only a loss scale needs that.
         for stage in (stage_1_and_2, stage3) if precision != "fp16" else ():
             stack.enter_context(replaced(stage, "is_invalid_grad_norm", lambda _: False))
+        # Its hook for a module that is gathered whole misses outputs in a dict. Each parameter's own hook does not.
+        stack.enter_context(replaced(stage3, "z3_leaf_parameter", lambda _: False))
         if dist.get_backend() == "gloo":
             stack.enter_context(replaced(stage_1_and_2, "all_gather_dp_groups", _broadcast_partitions))
         yield
@@ -70,6 +72,14 @@ def _broadcast_partitions(partitioned_param_groups: list[list[torch.Tensor]], **
     sent = [(rank, part) for group in partitioned_param_groups for rank, part in enumerate(group)]
     for work in filter(None, [dist.broadcast(part, rank, async_op=True) for rank, part in sent]):
         work.wait()
+
+
+def gather_whole(modules: Iterable[nn.Module]) -> None:
+    """Has ZeRO-3 gather all of each module's weights when it is called, and not those of each layer in turn."""
+    from deepspeed.utils import set_z3_leaf_module
+
+    for module in modules:
+        set_z3_leaf_module(module, True)
 
 
 def partition(model: nn.Module, settings: dict[str, Any], device: torch.device) -> None:

@@ -25,7 +25,6 @@ from trainer.errors import RunError, UserError
 from trainer.utils import log, some_of
 
 SINGLE = "single"
-_MOST_MICRO_BATCH_EFFECT = 1e-3
 
 
 def verify(config: Config, strategies: Sequence[str], steps: int) -> dict[str, Any]:
@@ -118,14 +117,9 @@ class _Verifier:
             "weights_sha256": found.weights_sha256,
             "resumes": [],
         }
-        if found.micro_batch_effect > _MOST_MICRO_BATCH_EFFECT:
-            row["verdict"], row["reason"] = (
-                "mismatch",
-                (
-                    f"the step depends on the micro-batch: its gradient moves by {found.micro_batch_effect:.1%} "
-                    "when the samples come one by one. If the loss is a mean over tokens or pixels, give count="
-                ),
-            )
+        if not found.adds_up:
+            cause = "the step depends on the micro-batch, since no count fits the loss. Use step= and batch_loss="
+            row["verdict"], row["reason"] = "mismatch", cause
         repeated = strategy == self._finished[0]
         _judge(row, found.from_reference, "a second run" if repeated else f"{self._finished[0]}'s run")
         _note_resume(row, before, found.after_resume)

@@ -22,7 +22,6 @@ from trainer.checkpoint.state import gather_ema, load_objects, load_training_sta
 from trainer.checkpoint.store import CheckpointStore
 from trainer.commands.verify import compare
 from trainer.commands.verify.compare import Difference, State, compare_states, first_difference, rounding_tolerance
-from trainer.commands.verify.counts import micro_batch_effect
 from trainer.config import Config, updated
 from trainer.config.plan import Plan
 from trainer.distributed.world import World, explaining_lost_peers, join
@@ -55,7 +54,7 @@ class LayoutResult:
     from_reference: Difference
     after_resume: Difference
     tolerance: dict[str, float]  # empty but for the reference
-    micro_batch_effect: float  # likewise 0
+    adds_up: bool  # False if the reference found a loss that no count fits
     weights_sha256: str
 
 
@@ -70,7 +69,7 @@ def try_layout(config: Config, folder: Path, reference: Reference | None, resume
         if world.is_main:
             save_file(dict(end), folder / _END)
             (folder / _DIGESTS).write_text(json.dumps(digests))
-        tolerance, difference, effect = {}, None, 0.0
+        tolerance, difference, adds_up = {}, None, True
         if reference:
             if world.is_main:
                 difference = compare_states(load_file(reference.folder / _END), end, reference.tolerance)
@@ -81,10 +80,9 @@ def try_layout(config: Config, folder: Path, reference: Reference | None, resume
         else:
             tolerance = _tolerance(exact, world, end)
             difference, resumed = (_repeat(exact, world, end, start) for start in (None, folder))
-            if config.task.factory and (spec := _build(exact, world)).data.target is None:
-                effect = world.on_main(lambda: micro_batch_effect(spec))
+            adds_up = not config.task.factory or _build(exact, world).examination.adds_up is not False
     return (
-        LayoutResult(precision, speed, peaks, difference, resumed, tolerance, effect, weights_sha256(end))
+        LayoutResult(precision, speed, peaks, difference, resumed, tolerance, adds_up, weights_sha256(end))
         if difference and resumed
         else None
     )

@@ -17,12 +17,11 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import Any, TypeAlias, TypeVar
 
-import cloudpickle
-
 from trainer.distributed.launch.placement import RENDEZVOUS_VARIABLE, Placement
 from trainer.errors import PeerLostError, RunError, Stopped, TrainerError, UserError
 from trainer.utils import atomic_write, usable_cores
 from trainer.utils.imports import exit_without_collecting
+from trainer.utils.pickling import dumps
 from trainer.utils.signals import handling
 
 T = TypeVar("T")
@@ -49,7 +48,7 @@ def run_children(
 ) -> Any:
     """Starts a process for each rank of `environments`. `from_all` gathers a value from the other starters."""
     try:
-        (folder / "work").write_bytes(cloudpickle.dumps(work))
+        (folder / "work").write_bytes(dumps(work))
     except (pickle.PicklingError, TypeError) as error:
         raise UserError(
             f"The objects cannot be sent to other processes: {error}. Start the script with torchrun instead."
@@ -142,7 +141,7 @@ def serve(name: str) -> None:
         # A normal exit would wait for peers that are stuck in a collective.
         os._exit(Stopped.STATUS if isinstance(error, Stopped) else 1)
     if rank == 0:
-        (folder / "result").write_bytes(cloudpickle.dumps(result))
+        (folder / "result").write_bytes(dumps(result))
 
 
 def _end_with_parent() -> None:

@@ -1,0 +1,42 @@
+"""Sending the user's objects to other processes. It imports no torch: whoever has a module has done that."""
+
+import io
+import sys
+from typing import Any
+
+import cloudpickle
+
+
+class Pickler(cloudpickle.Pickler):
+    """Also takes a module with a parametrization, such as weight_norm's, which torch refuses to pickle."""
+
+    def reducer_override(self, value: Any) -> Any:
+        parametrize = sys.modules.get("torch.nn.utils.parametrize")
+        if parametrize and isinstance(value, sys.modules["torch.nn"].Module) and parametrize.is_parametrized(value):
+            return (
+                _blank,
+                (parametrize.type_before_parametrizations(value),),
+                dict(vars(value)),
+                None,
+                None,
+                _parametrize,
+            )
+        return super().reducer_override(value)
+
+
+def dumps(value: Any) -> bytes:
+    Pickler(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _parametrize(module: Any, attributes: dict[str, Any]) -> None:
+    from torch.nn.utils import parametrize
+
+    vars(module).update(attributes)
+    parametrize._inject_new_class(module)
+    for name in module.parametrizations:
+        parametrize._inject_property(module, name)
