@@ -48,6 +48,7 @@ def root(tmp_path_factory, pictures):
 
 
 @pytest.mark.parametrize("name", ["single", *LAYOUTS, "zero3-resumed", "single-then-zero3", "zero3-then-single"])
+@pytest.mark.slow
 def test_the_average_equals_a_hand_calculation(root, name):
     expected = saved_at(root / "start", 1)  # at a rate of 0, only the statistics have moved
     for key, value in expected.items():

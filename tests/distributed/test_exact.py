@@ -85,6 +85,7 @@ def test_every_layout_has_the_bits_of_one_process(root, recipe, backend, process
 @pytest.mark.parametrize(
     "name", ["recomputed", "workers", "hybrid", "zero3-then-fsdp", "fsdp-then-zero1", "zero2-then-single"]
 )
+@pytest.mark.slow
 def test_neither_a_resume_nor_a_setting_for_speed_changes_a_bit(root, name):
     assert_identical(root / "awkward", root / name)
 

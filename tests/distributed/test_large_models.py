@@ -53,6 +53,7 @@ def average(folder):
 
 
 @pytest.mark.parametrize("strategy", ["auto", "ddp", *SHARDED])
+@pytest.mark.slow
 def test_activation_checkpointing_leaves_the_run_as_it_was(root, strategy):
     assert difference(root / "single", root / f"recomputed-{strategy}") <= (0 if strategy == "auto" else 1e-5)
 

@@ -248,6 +248,13 @@ def test_layerdrop_on_sharded_weights_is_the_run_of_one_process(layout):
     assert difference(in_group(2, lambda: state(layout)), state("auto")) < 2e-6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["zero3", "fsdp"])
+@pytest.mark.parametrize("name", ["mixtral", "segformer", "t5", "ctc-sum"])
+def test_heads_with_experts_hooks_or_sums_give_the_plain_update_on_sharded_weights(name, layout):
+    assert gap(lambda: head(name), "train.micro_batch_size=2", f"backend/{layout}", processes=2) < 1e-4
+
+
 class LateSkipping(nn.Sequential):
     """Its first process skips a layer in training alone, after more passes than any probe makes."""
 

@@ -47,6 +47,7 @@ def trained(folder):
 
 
 @pytest.mark.parametrize(("processes", "batch"), [(1, 7), (3, 7), (3, 60)])
+@pytest.mark.slow
 def test_metrics_equal_scikit_learns_on_a_set_that_is_sorted_by_class(processes, batch):
     group = torchmetrics.MetricCollection({"kappa": tm.MulticlassCohenKappa(4), "auc": tm.MulticlassAUROC(4)})
     metrics = {"f1": tm.MulticlassF1Score(4), "recall": tm.MulticlassRecall(4, average=None), "group": group}

@@ -61,9 +61,34 @@ def test_it_has_one_digest_and_resumes_on_another_layout(kind, tmp_path):
     assert difference(folders[0], expected(kind)[0]) < 2e-6
 
 
-@pytest.mark.parametrize(("layout", "counted"), [("auto", False), ("auto", True), ("ddp", False)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["zero3", "fsdp"])
+@pytest.mark.parametrize(("kind", "width", "penalty"), [("gan", 300_000, {"penalty": True}), ("experts", 20_000, {})])
+def test_parts_that_are_large_enough_to_be_gathered_apart_follow_one_process(kind, width, penalty, layout):
+    settings = ["train.micro_batch_size=2", "backend.activation_checkpointing=" + str(not penalty).lower()]
+    alone, sharded = (fit(kind, one, *settings, width=width, **penalty) for one in ("auto", layout))
+    assert (
+        difference(alone, sharded) < difference(alone, made(kind, width=width, **penalty)["model"].state_dict()) / 100
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+@pytest.mark.parametrize(("kind", "precision"), [("gan", "fp16"), ("contrastive", "bf16"), ("experts", "bf16")])
+def test_mixed_precision_with_an_average_follows_one_process_and_resumes(kind, precision, layout, tmp_path):
+    settings = [f"backend.precision={precision}", "train.micro_batch_size=2", "ema.decay=0.5", "train.steps=6"]
+    settings += ["checkpoint.every_steps=3"]
+    alone, own = (fit(kind, one, *settings) for one in ("auto", layout))
+    resumed = fit(kind, "auto", *settings, f"run.dir={cut_at(3, own, tmp_path / 'cut')}")
+    assert (
+        max(difference(alone, own), difference(alone, resumed))
+        < difference(alone, made(kind)["model"].state_dict()) / 20
+    )
+
+
+@pytest.mark.parametrize(("layout", "counted"), [("auto", False), ("auto", True), ("ddp", False), ("fsdp", True)])
 def test_several_means_each_have_their_own_count(layout, counted):
-    assert {"train/values", "train/classes"} <= rows(check("two_means", layout, 2, counted=counted))[0].keys()
+    assert {"train/values", "train/classes"} <= rows(check("two_means", layout, 1, counted=counted))[0].keys()
 
 
 @pytest.mark.parametrize(("layout",), quick_where(lambda layout: layout == "auto", [(one,) for one in LAYOUTS]))

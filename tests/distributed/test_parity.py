@@ -78,6 +78,7 @@ def test_two_processes_end_where_one_does(alone, on_two, recipe, layout):
 
 
 @pytest.mark.parametrize(("recipe", "layout"), UNEVEN)
+@pytest.mark.slow
 def test_four_micro_batches_on_three_processes_end_where_one_does(alone, on_three, recipe, layout):
     folder = on_three / f"{recipe}-{layout}"
     assert difference(alone / recipe, folder) < 1e-5
@@ -99,6 +100,7 @@ def test_mixed_precision_follows_one_process_and_keeps_fp32_weights(alone, on_tw
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_unused_and_frozen_parts_stay_exactly_as_they_were(alone, on_two, layout):
     start, end = weights(alone / "start"), weights(on_two / f"awkward-{layout}")
     fixed = [name for name in start if name.startswith(("unused.", "extra.0.", "mask", "constant"))]

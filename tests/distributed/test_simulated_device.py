@@ -12,7 +12,7 @@ from trainer.tracking.reporter import Reporter
 
 if not hasattr(torch._C, "_acc"):
     pytest.skip("needs torch 2.10, for a device in Python", allow_module_level=True)
-from support import simulated
+from support import simulated, steps
 
 AUGMENT = ["augment.color_jitter=0.4", "augment.lighting=0.1", "augment.cutout=3", "augment.erase=0.5"]
 AUGMENT += ["augment.mixup=0.4", "augment.cutmix=1", "augment.sizes=[8,12]"]
@@ -67,6 +67,7 @@ CASES += [("augmented", "zero3", 2), ("adamw", "zero1", 2), ("qat", "zero2", 2),
 
 
 @pytest.mark.parametrize(("recipe", "strategy", "processes"), CASES)
+@pytest.mark.slow
 def test_a_step_never_waits_and_the_run_is_that_of_the_cpu(groups, pictures, recipe, strategy, processes):
     config = [config_for(pictures), SHORT, RECIPES[recipe]]
     folder, waits = groups[processes].run(lambda: watched(config, f"backend.strategy={strategy}", "run.dir=there"))
@@ -109,3 +110,20 @@ def test_zero_puts_every_tensor_where_it_belongs(groups, pictures, layout):
 
     place = "cpu" if "offload" in layout else "sim"
     assert groups[2].run(work) == {"weights": {place}, "buffers": {"sim"}, "state": {place}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "processes"), [("auto", 1), ("zero3", 2)])
+@pytest.mark.parametrize("kind", ["preference", "contrastive", "gan", "two_means"])
+def test_a_step_of_your_own_is_that_of_the_cpu(groups, kind, strategy, processes):
+    config = [
+        steps.CONFIG | {"backend": {"precision": "fp32"}},
+        "train.micro_batch_size=2",
+        f"backend.strategy={strategy}",
+    ]
+
+    def work():
+        return trainer.fit(config, **(objects := steps.made(kind)), val_data=objects["train_data"]).dir
+
+    folder = groups[processes].run(work)
+    assert summary(folder)["device"] == "sim" and difference(folder, steps.plain_loop(steps.made(kind))[0]) < 2e-6

@@ -11,6 +11,7 @@ from support.runs import fit_all, summary
 @pytest.mark.parametrize(
     ("kind", "strategy"), [("multiclass", "fsdp"), ("multilabel", "zero2"), ("regression", "zero3")]
 )
+@pytest.mark.slow
 def test_folds_have_the_same_bits_and_scores(kind, strategy, tmp_path):
     write_table_set(tmp_path / "set", kind, 38)
     base = {

@@ -39,6 +39,7 @@ def root(tmp_path_factory, pictures):
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "zero3-then-fsdp", "hybrid-then-single"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_every_layout_and_resume_gives_the_run_of_one_process(root, name, layout):
     assert difference(root / name, root / f"{name}-{layout}") < 1e-5
 

@@ -16,6 +16,7 @@ from trainer.utils.resources import brief_spinning
 SHORT = ["train", "digits", "train.steps=20", "backend.device=cpu"]
 
 
+@pytest.mark.slow
 def test_the_digits_reach_97_percent_and_the_run_folder_is_whole(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     done = succeed("train", "digits", "run.dir=run", program=[BIN / "trainer"])

@@ -75,6 +75,7 @@ def learnt_scales(run):
     return np.where(low < 0, np.maximum(-low, high) / 127, high / 255)
 
 
+@pytest.mark.slow
 def test_int8_onnx_has_the_learnt_ranges_and_the_simulated_scores(qat, pictures):
     row = answer("export", qat, "--int8", "--out", "model.onnx", "--json")["models"][-1]
     assert (row["int8_convolutions"], row["convolutions"]) == (2, 2)

@@ -49,6 +49,7 @@ def test_the_contrastive_example_matches_halves_and_its_run_is_scored_predicted_
     assert torch.export.load("towers.pt2").module()(*halves.values())["right"].allclose(wanted, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_gan_example_learns_the_mean_digit():
     run = example("gan", "train.epochs=15")
     with torch.no_grad():
@@ -60,6 +61,7 @@ def test_the_gan_example_learns_the_mean_digit():
     assert status == 2 and "trainer.load(run).model" in errors
 
 
+@pytest.mark.slow
 def test_the_diffusion_example_samples_from_its_average():
     run = example("diffusion", "train.epochs=20", "train.micro_batch_size=32")
     averaged = trainer.load(run, "ema").model
@@ -78,6 +80,7 @@ def model_for_images():
     return {"model": torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))}
 
 
+@pytest.mark.slow
 def test_a_run_on_pairs_predicts_from_an_array_and_exports_to_onnx():
     from trainer.inference.runtimes import onnx_session
 

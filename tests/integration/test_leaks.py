@@ -91,6 +91,7 @@ def is_chance(summary):
         ("alike", "tar", "site", "data.stream=true data.group=site"),
     ],
 )
+@pytest.mark.slow
 def test_random_labels_score_no_more_than_chance(kind, form, column, keys):
     summary = trainer.fit(MEMORISE, write(form, noise(kind), column), keys.split(), "run.dir=run").summary
     assert is_chance(summary) and summary["val_samples"] > 80

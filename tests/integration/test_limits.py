@@ -119,6 +119,7 @@ def test_a_full_stdout_gets_one_message():
     assert done.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves_the_run(pictures):
     window, terminal = pty.openpty()
     words = [BIN / "trainer", "train", faulty_config(pictures)]

@@ -171,6 +171,7 @@ def test_the_data_may_move(settings, finished, killed, pictures):
     assert difference(finished, trainer.fit(settings, "data.source=moved").dir) == 0
 
 
+@pytest.mark.slow
 def test_a_micro_batch_is_kept_on_more_processes_and_another_is_refused(settings):
     whole = [settings, "train.micro_batch_size=auto"]
     assert trainer.fit(whole, "train.steps=2").config.train.micro_batch_size == 16

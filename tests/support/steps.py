@@ -68,7 +68,7 @@ def contrastive(dropout=0.0):
     return {"model": Towers(dropout), "train_data": rows, "step": embed, "batch_loss": info_nce, "optimizer": sgd}
 
 
-def gan(penalty=False):
+def gan(penalty=False, width=7):
     def critic(model, batch):
         real = batch["real"].detach().requires_grad_(penalty)
         scores = model["critic"](real)
@@ -84,7 +84,7 @@ def gan(penalty=False):
         return functional.softplus(-model["critic"](model["generator"](batch["noise"]))).mean()
 
     return {
-        "model": nn.ModuleDict({"generator": mlp(3, 7, 2), "critic": mlp(2, 7, 1)}),
+        "model": nn.ModuleDict({"generator": mlp(3, width, 2), "critic": mlp(2, width, 1)}),
         "train_data": [{"real": torch.randn(2) + 2, "noise": torch.randn(3)} for _ in range(BATCH)],
         "step": {"critic": critic, "generator": generator},
         "optimizer": lambda model: {"critic": adam(model["critic"]), "generator": sgd(model["generator"])},
@@ -97,10 +97,10 @@ def two_means(counted=False):
     def step(model, batch):
         hidden, mask = model["body"](batch["values"]), batch["mask"]
         errors = (model["value"](hidden)[..., 0] - batch["values"].sum(2)).square()
-        classes = functional.cross_entropy(model["class"](hidden[:, 0]), batch["label"], reduction="sum")
+        classes = functional.cross_entropy(model["class"](hidden[:, 0]), batch["label"])
         means = {
             "values": (errors * mask).sum() / mask.sum(),
-            "classes": classes / (batch["label"] != -100).sum().clamp(min=1),
+            "classes": classes,
         }
         return {"loss": means}
 
@@ -114,9 +114,9 @@ def two_means(counted=False):
 
 
 class Experts(nn.Module):
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.gate, self.experts = nn.Linear(6, 12), nn.ModuleList(nn.Linear(6, 6) for _ in range(12))
+        self.gate, self.experts = nn.Linear(6, 12), nn.ModuleList(mlp(6, width, 6) for _ in range(12))
 
     def forward(self, x):
         weights, chosen = self.gate(x).softmax(1).max(1)
@@ -128,11 +128,11 @@ def points(model, **objects):
     return {"model": model, "train_data": rows, "optimizer": sgd} | objects
 
 
-def experts():
+def experts(width=3):
     def adamw(model):
         return torch.optim.AdamW(model.parameters(), RATE, eps=1e-3, weight_decay=0.1)
 
-    return points(nn.Sequential(nn.Linear(6, 6), Experts(), Experts(), nn.Linear(6, 3)), optimizer=adamw)
+    return points(nn.Sequential(nn.Linear(6, 6), Experts(width), Experts(width), nn.Linear(6, 3)), optimizer=adamw)
 
 
 def made(name, **arguments):

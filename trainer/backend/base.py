@@ -237,7 +237,7 @@ class Backend(ABC):
 
     def backward(self, loss: Tensor, micro_batch: MicroBatch) -> None:
         if micro_batch.count == 0:
-            without_nans(loss)
+            without_nans([loss])
         if self.layout.whole_modules and not micro_batch.is_padding:
             self._whole_modules.note(loss)
         self._backward(loss, micro_batch)

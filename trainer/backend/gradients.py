@@ -81,13 +81,13 @@ def average_gradients(parameters: Sequence[nn.Parameter], processes: int) -> Non
             parameter.grad = torch.empty_like(parameter).copy_(mean)
 
 
-def without_nans(loss: Tensor) -> None:
-    """Guards a mean of no terms, which has the weight 0. Its backward pass may divide that by 0."""
+def without_nans(losses: Sequence[Tensor], but: Sequence[Tensor] = ()) -> None:
+    """Guards means of no terms, whose backward pass may divide their weight of 0 by 0. `but` are the sound ones."""
 
     def cleaned(gradients: tuple[Tensor | None, ...], _incoming: Any) -> tuple[Tensor | None, ...]:
         return tuple(None if gradient is None else gradient.nan_to_num(0, 0, 0) for gradient in gradients)
 
-    for node in graph_of(loss):
+    for node in graph_of(losses) - graph_of(but) if losses else ():
         if not hasattr(node, "variable"):
             node.register_hook(cleaned)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.backend.base import Backend
+from trainer.backend.gradients import without_nans
 from trainer.config.plan import MicroBatch
 from trainer.data import Batch
 from trainer.tasks.base import Task
@@ -27,11 +28,14 @@ class Part:
 
     def weighted(self, losses: Mapping[str, Tensor]) -> tuple[Tensor, MicroBatch]:
         """Returns one loss, and the micro-batch with the weight that the backend is to give it."""
-        counted = [name for name in losses if self.share(name)]
-        if len(counted) > 1:
-            first, *others = (losses[name] * self.share(name) for name in counted)
+        if len(losses) > 1:
+            counted = [losses[name] * self.share(name) for name in losses if self.share(name)]
+            # A mean of no terms stays in the graph, because every process must send the same gradients.
+            empty = [losses[name] for name in losses if not self.share(name)]
+            without_nans(empty, but=counted)
+            first, *others = *counted, *(loss.nan_to_num(0, 0, 0) * 0 for loss in empty)
             return sum(others, first), replace(self.micro_batch, share=1.0)
-        name = next(iter(counted or losses))
+        [name] = losses
         return losses[name], replace(self.micro_batch, count=self.counts.get(name), share=self.share(name))
 
 

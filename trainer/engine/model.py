@@ -1,35 +1,26 @@
 """A run's model and its task: built, tried and transformed."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
 from trainer.backend.base import Layout
-from trainer.backend.fsdp_units import find_units
-from trainer.backend.gradients import graph_of
-from trainer.backend.hardware import peak_flops
 from trainer.backend.sharded_init import built_on_main, on_main_for_all
 from trainer.config import Config
 from trainer.data import Batch, DataModule
 from trainer.distributed.world import World
 from trainer.engine.objects import UserObjects
+from trainer.engine.tracing import traced_layout
 from trainer.errors import UserError
 from trainer.modality import Modality
-from trainer.models.blocks import find_blocks
 from trainer.models.factory import make_factories_importable
-from trainer.models.flops import flops_per_input_value
-from trainer.models.hugging_face import is_peft, left_in_eval_mode, unwrapped
-from trainer.models.probe import PROBE_SAMPLES, ModelProbe, Trial, probe_model, shape_of
-from trainer.models.stepping import as_given
+from trainer.models.probe import ModelProbe, Trial, probe_model, shape_of
 from trainer.models.transforms import freeze
-from trainer.models.varying import Trace, is_within, varying_modules
 from trainer.quantize import simulate_int8
 from trainer.storage.cache import cache_folder
 from trainer.tasks.base import Task
@@ -40,7 +31,6 @@ from trainer.utils import log, some_of
 from trainer.utils.seeding import Stream, derive, seed_globals
 
 T = TypeVar("T")
-_TRACES = 4
 
 
 def prepare_task(
@@ -75,7 +65,7 @@ def prepare_task(
     if trains:
         _check_trainable(model)
     is_own = objects.model is not None or objects.step is not None or ":" in config.model.name
-    return task, probe, with_weights(partial(_layout_of, config, task.core, data, trial, world, is_own))
+    return task, probe, with_weights(partial(traced_layout, config, task.core, data, trial, world, is_own))
 
 
 def _own_step(objects: UserObjects, model: nn.Module) -> OwnStep:
@@ -123,52 +113,6 @@ def _probe(config: Config, trial: Trial, resized: list[Trial]) -> ModelProbe:
     for other in resized:
         probe_model(other, probe.suits_channels_last, "augment.sizes, which needs a model for any size")
     return probe
-
-
-def _layout_of(config: Config, task: Task, data: DataModule, trial: Trial, world: World, is_own: bool) -> Layout:
-    backend, model = config.backend, task.model
-    layout = Layout(
-        units=find_units(trial) if backend.strategy == "fsdp" else (),
-        blocks=find_blocks(trial) if backend.activation_checkpointing else (),
-        woken=_woken(trial, config.task.measure),
-        flops=flops_per_input_value(trial) if peak_flops(backend, world.device) else None,
-    )
-    is_sharded = backend.strategy not in ("auto", "ddp")
-    if not (is_own or backend.whole_modules) or not (is_sharded or backend.exact):
-        return layout
-    spread = 1 if data.is_stream else max(1, len(data.train) // (_TRACES * PROBE_SAMPLES))
-    batches = [data.batch_of((np.arange(PROBE_SAMPLES) + PROBE_SAMPLES * at) * spread) for at in range(_TRACES)]
-    traces = {one.phase: [Trace(one.trial(batch), at) for at, batch in enumerate(batches)] for one in task.phases}
-    whole = varying_modules(model, traces.values(), backend.whole_modules)
-    units, paths = (
-        tuple(unit for unit in layout.units if not is_within(unit, whole)),
-        {m: p for p, m in model.named_modules()},
-    )
-    gathering = {"fsdp": units, "zero3": [path for path in paths.values() if not is_within(path, whole)]}
-    watched = gathering.get(backend.strategy, ()) if world.processes > 1 and not backend.compile else ()
-    watched = [path for path in watched if next(model.get_submodule(path).parameters(), None) is not None]
-    calls = {
-        phase: tuple(filter(set(watched).__contains__, map(paths.get, own[0].order))) for phase, own in traces.items()
-    }
-    return replace(layout, units=units, whole_modules=whole, gathering=tuple(watched), calls=calls)  # type: ignore[arg-type]
-
-
-def _woken(trial: Trial, measures: bool) -> tuple[str, ...]:
-    """Returns the paths of the parts that are in eval mode only because `from_pretrained` gives them so.
-
-    A part that was built here, or that gets no gradient as a teacher does, was put there by the user.
-    """
-    model, parts = trial.model, list(left_in_eval_mode(trial.model))
-    if measures and as_given(model).training and (doubtful := [part for part in parts if part is not unwrapped(model)]):
-        leaves = {node.variable for node in graph_of(trial.run(grad=True)) if hasattr(node, "variable")}
-        adapted = {unwrapped(part) for part in model.modules() if is_peft(part)}
-        by_the_user = [
-            part
-            for part in doubtful
-            if part not in adapted and not (part.name_or_path and leaves & set(part.parameters()))
-        ]
-        parts = [part for part in parts if part not in by_the_user]
-    return tuple(path for path, module in model.named_modules() if module in parts)
 
 
 def _check_trainable(model: nn.Module) -> None:

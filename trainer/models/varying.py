@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from typing import Any
@@ -20,6 +20,7 @@ from trainer.utils.seeding import Stream, derive, globals_restored, seed_globals
 
 # Two trials get these for each single random number, which shows a layer that is skipped however rarely.
 _EXTREMES = (0.0, 1 - 2**-20)
+_READING_VALUES = {"tolist", "item", "__bool__", "__index__", "__int__", "nonzero", "where", "unique", "numpy"}
 
 
 class Trace(TorchFunctionMode):
@@ -29,7 +30,9 @@ class Trace(TorchFunctionMode):
         super().__init__()
         self.uses: dict[nn.Module, list[tuple[list[nn.Module], set[int]]]] = defaultdict(list)
         self.order: list[nn.Module] = []
+        self.deciding: set[nn.Module] = set()  # those whose own code looks at a tensor's values
         self._running: list[tuple[list[nn.Module], set[int]]] = []
+        self._stack: list[nn.Module] = []
         self._draw = _EXTREMES[number] if number < len(_EXTREMES) else None
         modules = [module for module in trial.model.modules() if next(module.parameters(), None) is not None]
         hooks: list[Any] = [module.register_forward_pre_hook(self._enter) for module in modules]
@@ -43,20 +46,23 @@ class Trace(TorchFunctionMode):
         if self._running:
             self._running[-1][0].append(module)
         self.order.append(module)
+        self._stack.append(module)
         self._running.append(([], set()))
 
-    def _leave(self, module: nn.Module, *_passed: Any) -> None:
-        self.uses[module].append(self._running.pop())
+    def _leave(self, *_passed: Any) -> None:
+        self.uses[self._stack.pop()].append(self._running.pop())
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._running:
             self._running[-1][1].update(id(one) for one in tree_leaves((args, kwargs)) if isinstance(one, nn.Parameter))
+            if getattr(function, "__name__", "") in _READING_VALUES:
+                self.deciding.add(self._stack[-1])
         result = function(*args, **(kwargs or {}))
         is_one_draw = function is torch.rand and result.numel() == 1
         return result.fill_(self._draw) if is_one_draw and self._draw is not None else result
 
 
-def varying_modules(model: nn.Module, traces: Iterable[Sequence[Trace]], patterns: Sequence[str]) -> tuple[str, ...]:
+def varying_modules(model: nn.Module, traces: Collection[Sequence[Trace]], patterns: Sequence[str]) -> tuple[str, ...]:
     """Returns the paths of the outermost modules that differ within a group of traces, or that a pattern names."""
     differing = {
         module
@@ -65,6 +71,7 @@ def varying_modules(model: nn.Module, traces: Iterable[Sequence[Trace]], pattern
         for module in first.uses.keys() | other.uses.keys()
         if first.uses.get(module) != other.uses.get(module)
     }
+    differing |= {module for own in traces for module in _choosing(own)}
     paths = {path: plain_name(f"{path}.").removesuffix(".") for path, _ in model.named_modules()}
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in paths.values()):
@@ -75,6 +82,16 @@ def varying_modules(model: nn.Module, traces: Iterable[Sequence[Trace]], pattern
         if (module in differing or is_named) and not is_within(path, found):
             found.append(path)
     return tuple(found)
+
+
+def _choosing(traces: Sequence[Trace]) -> Iterator[nn.Module]:
+    """Yields the modules that pick from a list by a tensor's values. A new router may pick the same for every trace."""
+    called = {module for trace in traces for module in trace.order}
+    for module in {module for trace in traces for module in trace.deciding}:
+        for listed in (one for one in module.children() if isinstance(one, nn.ModuleList | nn.ModuleDict)):
+            trained = {one for one in listed.children() if any(p.requires_grad for p in one.parameters())}
+            if trained & called and trained - called:
+                yield module
 
 
 def is_within(path: str, outer: Iterable[str]) -> bool:
