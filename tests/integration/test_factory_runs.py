@@ -90,8 +90,13 @@ def test_a_run_on_pairs_predicts_from_an_array_and_exports_to_onnx():
     answer("export", result.dir, "--out", "model.onnx")
     [scores] = onnx_session(Path("model.onnx")).run(None, {"input": np.eye(4, dtype=np.float32)})
     assert np.allclose(scores, result.model(torch.eye(4)).detach(), atol=1e-6)
-    Path("bad.jsonl").write_text("[1, 2, 3, 4]\nnot JSON\n")
-    assert "bad.jsonl, line 2" in in_this_process("predict", result.dir, "bad.jsonl")[2]
+    for text, message in {
+        "[1, 2, 3, 4]\rnot JSON": "line 2",
+        "\n": "no samples",
+        "[NaN, 0, 0, 0]": "NaN for bad",
+    }.items():
+        Path("bad.jsonl").write_text(text)
+        assert message in in_this_process("predict", result.dir, "bad.jsonl")[2]
 
 
 def test_a_factorys_model_for_a_source_is_loaded_and_scored_as_any_other():

@@ -1,5 +1,6 @@
 """`trainer predict` and `trainer export` for a run on the datasets of a `task.factory`."""
 
+import io
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -33,7 +34,9 @@ def predict_rows(run: FactoryRun, files: Sequence[str], batch_size: int) -> None
     model, classes = run.answering(), run.weights.classes
     for name in files:
         samples = _samples_in(Path(name).expanduser())
-        while batch := list(islice(samples, batch_size)):
+        if not (batch := list(islice(samples, batch_size))):
+            raise UserError(f"{name} holds no samples. Write it again.")
+        while batch:
             try:
                 with torch.no_grad():
                     outputs = model(run.inputs_of([sample for _, sample in batch]))
@@ -43,10 +46,13 @@ def predict_rows(run: FactoryRun, files: Sequence[str], batch_size: int) -> None
                     "Give them as the run's train_data does."
                 ) from None
             for row, (place, _) in enumerate(batch):
+                if any(values[row].isnan().any() for values in outputs.values()):
+                    raise UserError(f"The model gives NaN for {name}:{place}. Check that sample for missing values.")
                 answer: dict[str, Any] = {key: values[row].tolist() for key, values in outputs.items()}
                 if classes and "logits" in outputs and outputs["logits"].shape[1:] == (len(classes),):
                     answer = {"label": classes[int(outputs["logits"][row].argmax())]} | answer
                 sys.stdout.write(json.dumps({"sample": f"{name}:{place}"} | answer) + "\n")
+            batch = list(islice(samples, batch_size))
 
 
 def _samples_in(path: Path) -> Iterator[tuple[int, Any]]:
@@ -57,7 +63,7 @@ def _samples_in(path: Path) -> Iterator[tuple[int, Any]]:
             for place, row in enumerate(np.load(path, mmap_mode="r")):
                 yield place, torch.tensor(row, dtype=torch.float32 if row.dtype.kind == "f" else None)
             return
-        for place, line in enumerate(decode_text(path.read_bytes()).split("\n"), 1):
+        for place, line in enumerate(io.StringIO(decode_text(path.read_bytes()), newline=None), 1):
             if line.strip():
                 yield place, row if isinstance(row := json.loads(line), dict) else torch.tensor(row)
     except (OSError, ValueError, TypeError) as error:
