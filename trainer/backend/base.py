@@ -210,17 +210,22 @@ class Backend(ABC):
 
     def forward(self, inputs: Any) -> Any:
         """Runs in the run's precision, and gives fp32."""
+        with self._among_processes() if self.world.processes > 1 else nullcontext():
+            outputs = self._call(self.model, inputs) if self._is_plain else self._forward(inputs)
+        if self._phase not in self._seen_graphs and torch.is_grad_enabled():
+            self._seen_graphs.add(self._phase)
+            self._see_graph(graph_of(outputs))
+        return outputs
+
+    @contextmanager
+    def _among_processes(self) -> Iterator[None]:
         is_checked = self.layout.gathering and self.model.training
         # Some losses of transformers would average their count over Accelerate's processes, as the loop does too.
         with (
             replaced(PartialState, "_shared_state", {}),
             self._same_calls.checking(self._phase) if is_checked else nullcontext(),
         ):
-            outputs = self._call(self.model, inputs) if self._is_plain else self._forward(inputs)
-        if self._phase not in self._seen_graphs and torch.is_grad_enabled():
-            self._seen_graphs.add(self._phase)
-            self._see_graph(graph_of(outputs))
-        return outputs
+            yield
 
     def _forward(self, inputs: Any) -> Any:
         return self._call(self.wrapped, inputs)

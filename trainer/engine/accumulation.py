@@ -36,6 +36,8 @@ class Part:
             first, *others = *counted, *(loss.nan_to_num(0, 0, 0) * 0 for loss in empty)
             return sum(others, first), replace(self.micro_batch, share=1.0)
         [name] = losses
+        if not self.shares:
+            return losses[name], self.micro_batch
         return losses[name], replace(self.micro_batch, count=self.counts.get(name), share=self.share(name))
 
 
