@@ -40,6 +40,7 @@ def runs(tmp_path_factory, pictures):
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if not name.startswith("one")])
+@pytest.mark.slow
 def test_a_net_with_batchnorm_and_dropout_is_the_same_after_ten_steps(runs, name):
     one, other = runs / f"one{''.join(name.partition(',')[1:])}", runs / name
     assert difference(one, other) < 1e-5
@@ -126,12 +127,11 @@ def test_any_model_is_the_same_on_two_processes_which_share_its_batch_where_they
     assert summary(two)["train_loss"] == pytest.approx(summary(one)["train_loss"], rel=1e-5)
 
 
-def test_a_loss_across_samples_is_refused_on_several_processes():
-    def refused():
-        with pytest.raises(UserError, match=r"not the mean of its parts' losses.*train\.micro_batch_size"):
-            fitted(plain, loss=lambda outputs, _: (outputs @ outputs.T).logsumexp(1).mean())
+def test_a_loss_across_samples_is_the_same_run_on_several_processes():
+    def folder():
+        return fitted(plain, loss=lambda outputs, _: (outputs @ outputs.T).logsumexp(1).mean()).dir
 
-    in_group(2, refused)
+    assert difference(in_group(2, folder), folder()) < 1e-5
 
 
 def test_where_memory_would_change_the_run_it_is_refused_with_the_size_that_fits(monkeypatch):

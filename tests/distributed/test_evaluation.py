@@ -31,6 +31,7 @@ def runs(tmp_path_factory, pictures, validation_sets):
 
 @pytest.mark.parametrize("processes", [1, 2, 3])
 @pytest.mark.parametrize(("count", "strategy"), CASES)
+@pytest.mark.slow
 def test_the_count_and_the_loss_are_those_of_one_plain_pass(runs, validation_sets, count, strategy, processes):
     model = Net()
     model.load_state_dict(weights(runs / f"{count}-ddp-on-1"))

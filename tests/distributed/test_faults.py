@@ -73,7 +73,7 @@ def test_fit_raises_stopped_and_gives_the_signals_back(config, monkeypatch):
 def test_a_second_ctrl_c_quits_without_saving(pictures, monkeypatch):
     monkeypatch.setattr("trainer.utils.signals._ECHO_SECONDS", 0)
     model = Net()
-    model.register_forward_hook(lambda module, *_: signal.raise_signal(signal.SIGINT) if module.training else None)
+    model.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGINT) if torch.is_grad_enabled() else None)
     with pytest.raises(KeyboardInterrupt):
         trainer.fit(config_for(pictures), "run.dir=run", model=model)
     assert saved_steps("run") == []

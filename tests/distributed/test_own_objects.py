@@ -129,6 +129,7 @@ OWN = {
 
 @pytest.mark.parametrize(("strategy", "processes"), LAYOUTS)
 @pytest.mark.parametrize("kind", OWN)
+@pytest.mark.slow
 def test_an_optimizer_and_a_scheduler_follow_a_plain_loop_and_resume_elsewhere(kind, strategy, processes):
     optimizer = OWN[kind][0](model := net())
     scheduler, rates = OWN[kind][1](optimizer, 8), []

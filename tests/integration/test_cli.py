@@ -68,6 +68,7 @@ def test_help_and_config_errors_answer_without_torch(arguments, status, text):
     assert "pydantic" in imported and not {"torch", "numpy", "accelerate", "wandb"} & set(imported)
 
 
+@pytest.mark.slow
 def test_a_mistake_that_every_process_meets_is_shown_once():
     done = command(*SHORT, "data.source=absent", "backend.processes=2", program=[BIN / "trainer"])
     assert (done.returncode, done.stdout) == (2, "")

@@ -51,6 +51,7 @@ def remote(local, bucket):
     ]
 
 
+@pytest.mark.slow
 def test_a_streamed_run_is_scored_exported_and_shown(local):
     result = summary(local / "run")
     assert (result["train_samples"], result["val_samples"], result["val_top1"]) == (288, 17, 1.0)
@@ -86,6 +87,7 @@ def test_a_hold_out_of_parquet_is_whole_row_groups(bucket):
     assert answer("eval", "run")["val_loss"] == pytest.approx(result["val_loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_store_that_drops_throttles_and_cuts_short_costs_only_time(local, remote, relay):
     faults = iter([None, "drop", None, 503, "cut", None, 500, "cut", "cut", None] * 3)
     relay.fault = lambda method, path: next(faults, None) if method == "GET" and ".tar" in path else None
@@ -111,6 +113,7 @@ def test_a_shard_that_has_changed_before_a_resume_is_noticed(remote, bucket):
         trainer.fit(remote, "run.dir=run", "train.steps=4")
 
 
+@pytest.mark.slow
 def test_a_set_on_the_hub_is_streamed():
     with serving(hub("lab/trees", write_set("hub/data", "parquet").parent)) as (address, asked):
         env = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0", "HF_HOME": str(Path("home").absolute())}
