@@ -1,6 +1,5 @@
 """Hugging Face's models and data as they come, and the examples on tiny models."""
 
-import json
 import os
 import signal
 from pathlib import Path
@@ -155,12 +154,12 @@ def test_verify_finds_a_loss_whose_count_is_unknown(counted):
             return {
                 "model": torch.nn.Linear(3, 9),
                 "train_data": torch.utils.data.TensorDataset(torch.randn(16, 3), targets),
-                "loss": lambda outputs, targets: (outputs - targets)[targets >= 0].square().mean(),
-                "count": (lambda targets: (targets >= 0).sum()) if counted else None,
+                "loss": lambda outputs, targets: (outputs - targets)[targets >= 0.3].square().mean(),
+                "count": (lambda targets: (targets >= 0.3).sum()) if counted else None,
             }
     """)
     settings = ["task.factory=own:task", f"task.args.counted={counted}", "train.batch_size=8"]
     done = command("verify", *settings, "--backends=ddp", "--json")
-    assert done.returncode == (not counted), done.stderr
-    assert ("depends on the micro-batch" in str(json.loads(done.stdout)["layouts"][0]["reason"])) != counted
+    assert done.returncode == (0 if counted else 2), done.stderr
+    assert ("is not the mean of its parts" in done.stderr) != counted
     assert command("profile", *settings, "--steps=1").returncode == 0
