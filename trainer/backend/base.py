@@ -2,23 +2,25 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.state import PartialState
 from accelerate.utils import GradientAccumulationPlugin, convert_to_fp32
 from torch import Tensor, nn
 
+from trainer.backend.accelerate_state import own_accelerate_state
 from trainer.backend.allocator import allocator_for
 from trainer.backend.buffers import StepBuffers
 from trainer.backend.compile import compiled, explaining_compiler_errors
 from trainer.backend.ema import Ema
 from trainer.backend.gradients import dense_embeddings, graph_of, refuse_sparse, without_empty_parameters, without_nans
 from trainer.backend.half_weights import norms_in_fp32
+from trainer.backend.layout import Layout
 from trainer.backend.loss_scale import LossScale
 from trainer.backend.passes import Passes
 from trainer.backend.shards import Shard
@@ -32,7 +34,6 @@ from trainer.config.plan import MicroBatch, Plan
 from trainer.distributed.world import World
 from trainer.errors import RunError, UserError
 from trainer.models.activation_checkpointing import checkpointing
-from trainer.models.blocks import Block
 from trainer.models.calling import TrainingModes, autocast, call_model
 from trainer.models.state import parameters_by_name
 from trainer.models.stepping import as_given
@@ -43,23 +44,6 @@ from trainer.utils import some_of
 from trainer.utils.patching import replaced
 
 _ALREADY_IN_THE_CONFIG = ("ACCELERATE_USE_", "ACCELERATE_DEEPSPEED_", "ACCELERATE_GRADIENT_", "ACCELERATE_CONFIG_DS_")
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The backend's settings, with nothing left on auto."""
-
-    strategy: str = "single"
-    precision: str = "fp32"
-    channels_last: bool = False
-    units: tuple[str, ...] = ()  # the modules that FSDP gathers apart
-    blocks: tuple[Block, ...] = ()  # those that activation checkpointing runs again
-    evaluates_whole: bool = False  # with all of a sharded model's weights gathered
-    woken: tuple[str, ...] = ()  # the modules that came in eval mode, and train all the same
-    whole_modules: tuple[str, ...] = ()  # those that use other parameters in each micro-batch
-    gathering: tuple[str, ...] = ()  # those whose call gathers weights, if the processes must agree on their order
-    calls: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # that order, in each phase
-    flops: float | None = None  # a training pass's, for each input value, if the device's peak is known
 
 
 @dataclass(eq=False, repr=False)
@@ -109,7 +93,7 @@ class Backend(ABC):
 
     def __enter__(self) -> Self:
         with self._cleanup:
-            self._cleanup.enter_context(_own_accelerate_state(self._environment()))
+            self._cleanup.enter_context(own_accelerate_state(self._environment()))
             self._cleanup.callback(self._modes.restore)
             if self.world.device.type == "cpu":
                 self._cleanup.enter_context(allocator_for(self.config.backend, self.model))
@@ -394,24 +378,3 @@ class Backend(ABC):
         wanted = expected, self.world.processes, self.world.device.type
         if got != wanted:
             raise RunError(f"Accelerate started as {got}, not as {wanted}. Check the ACCELERATE_* variables.")
-
-
-@contextmanager
-def _own_accelerate_state(environment: Mapping[str, str | None]) -> Iterator[None]:
-    """Accelerate's state is process-wide. Clearing it lets one process run `fit` again with other settings."""
-
-    def switch(variables: Mapping[str, str | None]) -> None:
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
-        for key, value in variables.items():
-            if value is None:
-                os.environ.pop(key, None)
-            else:
-                os.environ[key] = value
-
-    before = {key: os.environ.get(key) for key in environment}
-    switch(environment)
-    try:
-        yield
-    finally:
-        switch(before)

@@ -59,6 +59,11 @@ def graph_of(outputs: Any) -> set[Any]:
     return nodes
 
 
+def leaves_of(outputs: Any) -> set[Tensor]:
+    """Returns the tensors that a backward pass would give a gradient."""
+    return {node.variable for node in graph_of(outputs) if hasattr(node, "variable")}
+
+
 def refuse_sparse(graph: set[Any]) -> None:
     for node in graph:
         if getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False):

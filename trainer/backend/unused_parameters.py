@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.backend.gradients import graph_of
+from trainer.backend.gradients import leaves_of
 from trainer.backend.varying import ADVICE
 from trainer.backend.zero.partitions import Partition
 from trainer.distributed.world import World
@@ -87,8 +87,7 @@ class SameParametersCheck:
         """Spans a backward pass."""
         if (size := (phase, torch.autograd._get_sequence_nr() - self._nodes)) not in self._sizes:
             self._sizes.add(size)
-            leaves = (node.variable for node in graph_of(loss) if hasattr(node, "variable"))
-            self._compare(f"{phase} graph", {self._names[leaf] for leaf in leaves if leaf in self._names})
+            self._compare(f"{phase} graph", {self._names[leaf] for leaf in leaves_of(loss) if leaf in self._names})
         self._seen = set()
         yield
         self._compare(f"{phase} hooks", self._seen)  # they also see through reentrant checkpointing

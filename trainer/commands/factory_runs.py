@@ -16,8 +16,9 @@ from torch.utils._pytree import TreeSpec, tree_flatten_with_path, tree_leaves, t
 from trainer.data.datasets import named_sets
 from trainer.errors import RunError, UserError
 from trainer.export.graph import converting
+from trainer.export.pt2_file import save_program
 from trainer.inference.factory_run import FactoryRun
-from trainer.inference.runtimes import PT2_METADATA, is_export, onnx_session
+from trainer.inference.runtimes import is_export, onnx_session
 from trainer.models.calling import described
 from trainer.utils import atomic_write, first_line, writing_output
 from trainer.utils.extras import require
@@ -140,11 +141,7 @@ def _written(
             return lambda tensors: map(
                 torch.from_numpy, session.run(None, {n: one.numpy() for n, one in zip(names, tensors, strict=True)})
             )
-        for step in program.graph.nodes:
-            step.meta.pop("stack_trace", None)
-        program.example_inputs = None
-        with path.open("wb") as file:
-            torch.export.save(program, file, extra_files={PT2_METADATA: json.dumps(_METADATA)})
+        save_program(program, path, _METADATA)
         with path.open("rb") as file:
             loaded = torch.export.load(file).module()
         return lambda tensors: loaded(*tensors).values()

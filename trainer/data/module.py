@@ -70,6 +70,10 @@ class DataModule:
         with closing(self.train.batches([request], prefetch=False)) as batches:
             return next(batches)
 
+    def spread(self, samples: int) -> np.ndarray:
+        """Returns the indices of so many samples from all over the set. A stream gives its first ones."""
+        return np.arange(samples) * (1 if self.is_stream else max(1, len(self.train) // samples))
+
     def sample(self, most: int) -> Any:
         """Returns the inputs of the run's first samples, which unlike the set's first are of many classes."""
         return self.batch_of(np.asarray(self.sampler.epoch_order(0)[:most])).inputs

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -46,10 +47,13 @@ class _Comparison:
     whole: dict[str, _Pass]
     apart: list[dict[str, _Pass]]
 
-    def error(self, name: str, rule: Rule) -> float:
-        """Returns how far the weighted parts are from the batch, in its loss or in any one gradient."""
-        weights = [rule.weight(part, len(rows)) for part, rows in zip(self.parts, self.cuts, strict=True)]
-        if min(weights) < 0 or not (total := 1.0 if rule.is_sum else sum(weights)):
+    def errors(self, name: str, rules: list[Rule]) -> list[float]:
+        """Returns how far each rule's weighted parts are from the batch, in its loss or in any one gradient."""
+        error = cache(partial(self._error, name))  # most rules give the same weights
+        return [error(tuple(map(rule.weight, self.parts, map(len, self.cuts))), rule.is_sum) for rule in rules]
+
+    def _error(self, name: str, weights: tuple[float, ...], is_sum: bool) -> float:
+        if min(weights) < 0 or not (total := 1.0 if is_sum else sum(weights)):
             return math.inf
         whole = self.whole[name]
         terms = [(weight / total, one[name]) for weight, one in zip(weights, self.apart, strict=True) if weight]
@@ -101,7 +105,7 @@ class CountProbe:
             if self._task.count_origin == "given" and name not in self._task.counts:
                 rules = [ROWS, *rules]
             counts = {rule: np.array([rule.weight(row, 1) for row in rows]) for rule in rules}
-            fitting, tried = rules, list[_Comparison]()
+            fitting, is_measured = rules, False
             for number in range(_ROUNDS):
                 order, tells = _telling_order([*(counts[rule] for rule in fitting if not rule.is_sum), sizes], number)
                 if not fitting or (number > 1 and not tells):
@@ -109,9 +113,8 @@ class CountProbe:
                 if (chosen := (*scanned[np.r_[order[:2], order[-3:]]].tolist(), number)) not in comparisons:
                     comparisons[chosen] = self._of_rows(np.array(chosen[:-1]), singly=number == 0)
                 if math.isfinite(comparisons[chosen].whole[name].loss):
-                    tried.append(comparisons[chosen])
-                    fitting = self._fitting(tried[-1], name, fitting)
-            if not tried:
+                    fitting, is_measured = self._fitting(comparisons[chosen], name, fitting), True
+            if not is_measured:
                 raise ValueError(f"the {name} is not finite")
             if fitting and np.ptp(counts[fitting[0]]) == 0 and self._device.type == "cpu":
                 fitting = self._with_marked_labels(first, name, fitting)
@@ -187,16 +190,7 @@ class CountProbe:
         return _Comparison(cuts, parts, self._pass(whole), list(map(self._pass, parts, cuts)))
 
     def _fitting(self, comparison: _Comparison, name: str, rules: list[Rule]) -> list[Rule]:
-        by_weights: dict[tuple[float, ...], float] = {}
-        errors = []
-        for rule in rules:
-            key = (
-                rule.is_sum,
-                *(rule.weight(part, len(rows)) for part, rows in zip(comparison.parts, comparison.cuts, strict=True)),
-            )
-            errors.append(
-                by_weights[key] if key in by_weights else by_weights.setdefault(key, comparison.error(name, rule))
-            )
+        errors = comparison.errors(name, rules)
         most = min(self._rounding, 4 * min(errors) + self._rounding / 30)
         return [rule for rule, error in zip(rules, errors, strict=True) if error <= most]
 

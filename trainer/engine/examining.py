@@ -129,9 +129,9 @@ def check_end_tokens(task: Task, data: DataModule) -> None:
     ends = [end for part in writers for end in np.ravel(getattr(part.config, "eos_token_id", [])) if end is not None]
     if not ends:
         return
-    hidden, spread = None, 1 if data.is_stream else max(1, len(data.train) // _ROWS_FOR_END_TOKENS)
-    for index in range(_ROWS_FOR_END_TOKENS):
-        columns = columns_of(data.batch_of(np.array([index * spread])).on_host)
+    hidden = None
+    for indices in data.spread(_ROWS_FOR_END_TOKENS)[:, None]:
+        columns = columns_of(data.batch_of(indices).on_host)
         ids, labels = columns.get("input_ids"), columns.get("labels")
         if not (isinstance(ids, Tensor) and isinstance(labels, Tensor) and ids.ndim == 2 and ids.shape == labels.shape):
             return

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainer.backend.base import Backend
-from trainer.backend.gradients import graph_of
+from trainer.backend.gradients import leaves_of
 from trainer.data import Batch
 from trainer.engine.accumulation import Part
 from trainer.errors import UserError
@@ -92,7 +92,7 @@ def _joined(parts: list[dict[str, Tensor]], device: torch.device) -> dict[str, T
 
 
 def _gradients(loss: Tensor, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    leaves = {node.variable for node in graph_of(loss) if hasattr(node, "variable")}
+    leaves = leaves_of(loss)
     if leaves - set(outputs.values()):
         raise UserError(
             "batch_loss uses a trainable tensor of its own, which would get no gradient. Let step give it with the "

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from trainer.backend.base import Layout
 from trainer.backend.hardware import channels_last_pays, choose_precision
+from trainer.backend.layout import Layout
 from trainer.checkpoint.format import RunRecord
 from trainer.config import Config
 from trainer.distributed.world import World

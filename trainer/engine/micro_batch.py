@@ -10,7 +10,7 @@ from functools import cached_property, partial
 
 from torch import nn
 
-from trainer.backend.base import Layout
+from trainer.backend.layout import Layout
 from trainer.config import Config
 from trainer.config.plan import Plan, batch_size_for, largest_micro_batch, make_plan, without_single_samples
 from trainer.config.schema import TrainConfig

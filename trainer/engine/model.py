@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
-from trainer.backend.base import Layout
+from trainer.backend.layout import Layout
 from trainer.backend.sharded_init import built_on_main, on_main_for_all
 from trainer.config import Config
 from trainer.data import Batch, DataModule

@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from trainer.backend.base import Layout
 from trainer.backend.environment import numerics
+from trainer.backend.layout import Layout
 from trainer.checkpoint.format import DataRecord, RunRecord
 from trainer.checkpoint.sources import Weights, read_weights
 from trainer.config import Config, flattened

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from trainer.backend.base import Backend, Layout
+from trainer.backend.base import Backend
 from trainer.backend.ddp import DdpBackend
+from trainer.backend.layout import Layout
 from trainer.backend.sync_batchnorm import check_sync_batchnorm
 from trainer.backend.zero.engine import ZeroBackend
 from trainer.checkpoint.format import RunRecord

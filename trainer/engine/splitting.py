@@ -52,8 +52,7 @@ class SplitProbe:
     def measure(self) -> Splitting:
         if self.adds_up is False:
             return Splitting(loss_adds_up=False)
-        step = 1 if self.data.is_stream else max(1, len(self.data.train) // _SAMPLES)
-        indices = np.arange(_SAMPLES) * step
+        indices = self.data.spread(_SAMPLES)
         try:
             with globals_restored(), torch.no_grad():
                 whole, apart = self.data.batch_of(indices), [self.data.batch_of(indices[rows]) for rows in _PARTS]

@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from trainer.backend.base import Layout
 from trainer.backend.fsdp_units import find_units
-from trainer.backend.gradients import graph_of
+from trainer.backend.gradients import leaves_of
 from trainer.backend.hardware import peak_flops
+from trainer.backend.layout import Layout
 from trainer.config import Config
 from trainer.data import DataModule
 from trainer.distributed.world import World
@@ -34,23 +32,19 @@ def traced_layout(config: Config, task: Task, data: DataModule, trial: Trial, wo
     is_sharded = backend.strategy not in ("auto", "ddp")
     if not (is_own or backend.whole_modules) or not (is_sharded or backend.exact):
         return layout
-    spread = 1 if data.is_stream else max(1, len(data.train) // (_TRACES * PROBE_SAMPLES))
-    batches = [data.batch_of((np.arange(PROBE_SAMPLES) + PROBE_SAMPLES * at) * spread) for at in range(_TRACES)]
+    batches = list(map(data.batch_of, data.spread(_TRACES * PROBE_SAMPLES).reshape(_TRACES, PROBE_SAMPLES)))
     traces = {one.phase: [Trace(one.trial(batch), at) for at, batch in enumerate(batches)] for one in task.phases}
     whole = varying_modules(model, traces.values(), backend.whole_modules)
     if isinstance(model, Stepping) and model.needs_gradients:  # its own backward pass would find the weights freed
         whole = ("",)
-    units, paths = (
-        tuple(unit for unit in layout.units if not is_within(unit, whole)),
-        {m: p for p, m in model.named_modules()},
-    )
+    units = tuple(unit for unit in layout.units if not is_within(unit, whole))
+    paths = {module: path for path, module in model.named_modules()}
     gathering = {"fsdp": units, "zero3": [path for path in paths.values() if not is_within(path, whole)]}
     watched = gathering.get(backend.strategy, ()) if world.processes > 1 and not backend.compile else ()
     watched = [path for path in watched if next(model.get_submodule(path).parameters(), None) is not None]
-    calls = {
-        phase: tuple(filter(set(watched).__contains__, map(paths.get, own[0].order))) for phase, own in traces.items()
-    }
-    return replace(layout, units=units, whole_modules=whole, gathering=tuple(watched), calls=calls)  # type: ignore[arg-type]
+    modules = set(map(model.get_submodule, watched))
+    calls = {phase: tuple(paths[one] for one in own[0].order if one in modules) for phase, own in traces.items()}
+    return replace(layout, units=units, whole_modules=whole, gathering=tuple(watched), calls=calls)
 
 
 def _woken(trial: Trial, measures: bool) -> tuple[str, ...]:
@@ -60,7 +54,7 @@ def _woken(trial: Trial, measures: bool) -> tuple[str, ...]:
     """
     model, parts = trial.model, list(left_in_eval_mode(trial.model))
     if measures and as_given(model).training and (doubtful := [part for part in parts if part is not unwrapped(model)]):
-        leaves = {node.variable for node in graph_of(trial.run(grad=True)) if hasattr(node, "variable")}
+        leaves = leaves_of(trial.run(grad=True))
         adapted = {unwrapped(part) for part in model.modules() if is_peft(part)}
         by_the_user = [
             part

@@ -25,11 +25,15 @@ def write(graph: Graph, path: Path, int8: Int8 | None) -> None:
         program = _export(
             Unstandardised(model, graph.target.mean, graph.target.std) if graph.target.mean else model, graph
         )
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # it has this machine's paths
-        program.example_inputs = None
-        with path.open("wb") as file:
-            torch.export.save(program, file, extra_files={PT2_METADATA: json.dumps(graph.metadata)})
+        save_program(program, path, graph.metadata)
+
+
+def save_program(program: torch.export.ExportedProgram, path: Path, metadata: dict[str, str]) -> None:
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it has this machine's paths
+    program.example_inputs = None
+    with path.open("wb") as file:
+        torch.export.save(program, file, extra_files={PT2_METADATA: json.dumps(metadata)})
 
 
 def _export(module: nn.Module, graph: Graph) -> torch.export.ExportedProgram:
