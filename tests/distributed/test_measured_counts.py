@@ -111,6 +111,19 @@ def test_a_loss_that_cannot_be_copied_is_measured_too():
         trainer.fit(CONFIG, "train.micro_batch_size=2", **points(nn.Linear(6, 3), loss=across))
 
 
+def test_a_loss_that_cannot_be_measured_is_not_cut_by_a_guess():
+    def needing_a_gradient(outputs, labels):
+        outputs.retain_grad()
+        return functional.cross_entropy(outputs, labels)
+
+    def make():
+        return points(nn.Linear(6, 3), loss=needing_a_gradient)
+
+    with pytest.raises(trainer.UserError, match=r"cannot be measured.*pass count="):
+        gap(make, "train.micro_batch_size=2")
+    assert gap(lambda: make() | {"count": len}, "train.micro_batch_size=2") < 1e-4
+
+
 def test_an_encoder_decoder_gets_its_decoders_inputs_with_a_loss_of_your_own():
     def loss(outputs, labels):
         return functional.cross_entropy(outputs.logits.transpose(1, 2), labels, label_smoothing=0.1)

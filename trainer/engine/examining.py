@@ -80,15 +80,24 @@ def _changed_by_a_pass(task: Task, batch: Batch, changes: Changes) -> set[str]:
     return changes.take_weights()
 
 
+def check_unmeasured(obstacle: str, task: Task, batch: Batch, plan: Plan) -> None:
+    """Raises where a batch would be cut by a count that is only a guess. `batch` is one micro-batch."""
+    # Rows without a single term have no loss to measure, and a run of only such rows fails by itself.
+    if task.count_origin == "given" or (task.counts and not any(task.counted(batch).values())):
+        counted = "its counted terms" if task.counts else "samples"
+        log.warning(f"The loss cannot be measured ({obstacle}), so it is taken to be a mean over {counted}.")
+        return
+    with _on_a_copy(task) as (copy, _):  # a loss that cannot train at all has a better message of its own
+        copy.losses(copy.trial(batch).run(grad=True, training=True), batch.on_host)
+    raise UserError(
+        f"What the loss is a mean of cannot be measured ({obstacle}), and cutting the batch by a guess could change "
+        f"the step. Mend that, pass count=, or use one micro-batch (train.micro_batch_size={plan.batch_size})."
+    )
+
+
 def check_examination(found: Examination, task: Task, example: Batch, plan: Plan, processes: int) -> None:
     """Raises if the run would not be the whole batch's, and says what was measured."""
-    is_cut, whole = (
-        plan.passes(processes) > 1,
-        f"one micro-batch (train.micro_batch_size={plan.batch_size})",
-    )
-    if found.obstacle and is_cut:
-        counted = "its labels" if task.counts else "samples"
-        log.warning(f"The loss cannot be measured ({found.obstacle}), so it is taken to be a mean over {counted}.")
+    is_cut, whole = plan.passes(processes) > 1, f"one micro-batch (train.micro_batch_size={plan.batch_size})"
     for name, (rule, first_holds) in found.findings.items():
         title, is_given = "The loss" if name == "loss" else f"The loss {name}", task.count_origin == "given"
         if task.spans_batch:

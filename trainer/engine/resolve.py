@@ -25,7 +25,14 @@ from trainer.distributed.world import World
 from trainer.engine.callbacks import checked_callbacks
 from trainer.engine.data import open_datasets, open_source
 from trainer.engine.early_stopping import Monitor, choose_monitor
-from trainer.engine.examining import Examination, check_end_tokens, check_examination, check_training_pass, examine
+from trainer.engine.examining import (
+    Examination,
+    check_end_tokens,
+    check_examination,
+    check_training_pass,
+    check_unmeasured,
+    examine,
+)
 from trainer.engine.layout import choose_layout
 from trainer.engine.micro_batch import MicroBatchChoice, plan_for_batchnorm
 from trainer.engine.model import prepare_task
@@ -153,6 +160,9 @@ def resolve_run(
     monitor = choose_monitor(config, directions, data.val_sets)
     watched = plateau_metrics(monitor, [f"val/{start}loss" for start in data.val_sets if "loss" in directions])
     optimization, described = make_optimization(config, objects, model, probe, plan, watched, trains)
+    if trains and examination.obstacle and plan.passes(world.processes) > 1:
+        example = data.example(plan.micro_batch_size)
+        run_long_on_main(world, partial(check_unmeasured, examination.obstacle, core, example, plan))
     described |= {name: type(one).__name__ for name, one in _by_name(callbacks).items()}
     record = make_record(requested, config, earlier, world, data, task, plan, layout, probe, weights)
     traits: dict[str, Any] = {}
