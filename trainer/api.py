@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from trainer.inference.classifier import Classifier, Ensemble
+    from trainer.inference.generator import Generator
 
 T = TypeVar("T")
 Step = Callable[[Any, Any], Any]
@@ -130,14 +131,17 @@ def load(
     *,
     model: "nn.Module | str | None" = None,
     device: "str | torch.device" = "cpu",
-) -> "Classifier | Ensemble":
+) -> "Classifier | Ensemble | Generator":
     """Loads a trained model with its classes and preprocessing. It needs no DeepSpeed and no process group.
+
+    A language model gives a `Generator`, and any other a `Classifier`.
 
     Args:
         run: A run, a checkpoint, a .safetensors, .onnx or .pt2 file, or a pretrained model's name.
             A run of several folds, or a list of runs, gives their average.
         weights: Which of a run's weights.
         model: A module to load them into, or a `model.name`. Needed if the run was given its model as an object.
+            For text, a name says where the base is, if it has moved.
         device: Where it computes. An exported file runs on the CPU.
 
     Raises:
@@ -147,9 +151,18 @@ def load(
 
     from trainer.inference.classifier import Ensemble
     from trainer.inference.loading import find_trained, with_folds
+    from trainer.inference.settings import eval_settings
 
-    def one(location: str, model: "nn.Module | str | None") -> "Classifier":
+    def one(location: str, model: "nn.Module | str | None") -> Any:
         trained = find_trained(location, weights)
+        if isinstance(model, str) and trained.weights and trained.modality_name == "text":
+            trained, model = eval_settings(location, [{"model.name": model}], weights).trained, None
+        if trained.weights and trained.generates:
+            from trainer.inference.generator import Generator
+
+            if len(locations) > 1:
+                raise UserError("Language models cannot be averaged. Name one run.")
+            return Generator.of(trained.weights, torch.device(device), cast("nn.Module | None", model))
         if trained.export and (model is not None or torch.device(device).type != "cpu"):
             raise UserError(
                 f"{location} is an export, which brings its model and runs on the CPU. Pass neither of the two."

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.checkpoint.format import RunRecord
 from trainer.checkpoint.sources import Weights
 from trainer.config import Config
+from trainer.config.data import DataConfig
 from trainer.config.schema import ModelConfig
-from trainer.data import DataModule
+from trainer.data import Batch, DataModule
 from trainer.data.formats.table import Table
 from trainer.data.loader import RecordLoader
 from trainer.data.reading import Formats
@@ -24,10 +26,12 @@ from trainer.distributed.world import World
 from trainer.errors import UserError
 from trainer.models.calling import Forward
 from trainer.models.factory import import_factory
+from trainer.models.probe import shape_of
+from trainer.storage.cache import cache_folder
 from trainer.tasks.base import Task
 from trainer.tasks.choice import TaskRequest, scoring_task, supervised_task
 
-_BUILT_IN = {"images": "trainer.vision.modality:Images"}
+_BUILT_IN = {"images": "trainer.vision.modality:Images", "text": "trainer.text.modality:Text"}
 
 # Checking data leaves no trace. Training may fill caches, and scoring reads samples as a trained model has seen them.
 Purpose: TypeAlias = Literal["checking", "training", "scoring"]
@@ -45,7 +49,7 @@ class Preprocessor(Protocol):
     def loader(self, records: Any, workers: int, device: torch.device) -> RecordLoader:
         """Returns the loader that validation would have."""
 
-    def batch(self, prepared: list[Tensor], device: torch.device) -> Tensor:
+    def batch(self, prepared: list[Tensor], device: torch.device) -> Any:
         """Joins what `Modality.prepared` has given."""
 
 
@@ -53,6 +57,9 @@ class Modality(ABC):
     """Turns records into batches, and a name into a model. The methods that are not abstract suit most."""
 
     noun = "samples"  # what messages call them
+    named_by = "path"  # the title of the column that names a sample among predictions
+    reading = DataConfig()  # says how the files that `predict` is given are read
+    builds_from_weights = False  # `new_model` loads `model.weights` itself
 
     @abstractmethod
     def formats(self, config: Config, purpose: Purpose, recorded: dict[str, Any] | None = None) -> Formats:
@@ -62,7 +69,6 @@ class Modality(ABC):
     def data_module(self, config: Config, splits: Splits[Any], world: World, model: ModelConfig | None) -> DataModule:
         """Makes the loaders, by `module_of_splits`. `model` is None if the user brings one."""
 
-    @abstractmethod
     def build_model(
         self,
         config: ModelConfig,
@@ -72,6 +78,23 @@ class Modality(ABC):
         sample: Callable[[int], Any] | None = None,
     ) -> nn.Module:
         """Builds `model.name` for these classes and this shape of a sample. `sample` gives training inputs."""
+        raise NotImplementedError
+
+    def new_model(self, config: Config, data: DataModule, example: Batch) -> nn.Module:
+        """Builds a run's model. A modality that needs more than `build_model` is given has this in its place."""
+        outputs = len(data.classes) if data.classes else None
+        return self.build_model(config.model, outputs, shape_of(example.inputs), cache_folder(config.data), data.sample)
+
+    def trained_model(self, weights: Weights, named: ModelConfig | None) -> nn.Module | None:
+        """Returns the module with these weights in it, unless `build_model` is to make it."""
+        return None
+
+    def settled(self, config: Config, model: Any, earlier: RunRecord | None, world: World) -> dict[str, Any]:
+        """Returns the settings that must be known before the data is opened. Every process must call this.
+
+        `model` is the user's own, if there is one, and `earlier` the run that is resumed.
+        """
+        return {}
 
     @abstractmethod
     def preprocessor(self, recorded: Any, origin: str) -> Preprocessor:

@@ -16,7 +16,7 @@ def redacted(value: T) -> T:
     """Returns a text without the user, password and query of its URLs. Lists and dicts are searched for texts."""
     given: Any = value
     if isinstance(given, dict):
-        return {key: redacted(item) for key, item in given.items()}  # type: ignore[return-value]
+        return {redacted(key): redacted(item) for key, item in given.items()}  # type: ignore[return-value]
     if isinstance(given, list | tuple):
         return type(given)(map(redacted, given))  # type: ignore[return-value]
     if not (isinstance(given, str) and "://" in given):

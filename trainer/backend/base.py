@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -290,9 +290,10 @@ class Backend(ABC):
         """Returns this process's shards, not copied. Together the processes hold each value exactly once."""
         return {name: shard for name, _, shard in self._own_shards()}
 
-    def frozen_checksums(self) -> dict[str, int]:
+    def frozen_checksums(self, but: Collection[str]) -> dict[str, int]:
         """Sums this process's part of each frozen weight. A model may change one, as a momentum encoder does."""
-        own = {name: shard.values for name, shard in self.parameter_shards().items() if name in self._frozen}
+        frozen = self._frozen.difference(but)
+        own = {name: shard.values for name, shard in self.parameter_shards().items() if name in frozen}
         kinds = {1: torch.int8, 2: torch.int16}
         return {name: int(v.flatten().view(kinds.get(v.itemsize, torch.int32)).sum()) for name, v in own.items()}
 

@@ -75,6 +75,7 @@ class Progress:
     stopped: bool = False  # by a callback
     empty_steps: int = 0  # those whose loss had no term, as when every label is ignored
     unreadable: list[dict[str, str]] = field(default_factory=list)  # the split, name and reason of each that it has met
+    first_answers: list[str] = field(default_factory=list)  # a language model's, before step 1
 
 
 class DataRecord(_Part):
@@ -95,6 +96,7 @@ class RunRecord(_Document):
     tensors: dict[str, list[int]]  # the shape of each parameter and buffer
     frozen: list[str]
     wandb_id: str
+    borrowed: list[str] = []  # those of the frozen ones that no file holds, as they come from the base
     split: dict[str, Any] | None = None
     input_shape: list[int] | None = None  # of one sample, if it is one tensor
     objects: dict[str, str] = {}  # the user's optimizer, scheduler and callbacks, each by its class and settings

@@ -27,7 +27,9 @@ _NOT_COMPARED = (
     *("data.source", "data.val", "data.test", "data.images", "data.labels", "data.subset", "data.encoding"),
     *("data.image_dir", "data.stream", "task.kind", "distill.weights"),
     *("data.exclude", "data.spellings", "data.numbered_classes"),
+    *("data.mix", "data.text", "data.prompt", "data.response", "text.template"),
 )
+_OF_THE_BASE = ("model.name", "model.revision", "model.weights")  # it is compared by its digest, so that it may move
 _MOST_ROUNDING = 2e-5
 
 
@@ -105,6 +107,7 @@ def differences(old: RunRecord, new: RunRecord, asked_micro_batch: int | str) ->
         if before[key] != value
         and not is_layout(key)
         and key not in _NOT_COMPARED
+        and not (key in _OF_THE_BASE and "base" in old.data and "base" in new.data)
         and GIVEN_TO_FIT not in (before[key], value)
     ]
     if asked_micro_batch not in ("auto", *old.micro_batch_sizes):
@@ -123,6 +126,8 @@ def differences(old: RunRecord, new: RunRecord, asked_micro_batch: int | str) ->
             lines.append(f"the {split} data has other contents: {counts[0]} samples -> {counts[1]} samples")
     if old.data.get("teacher") != new.data.get("teacher"):
         lines.append("the teacher has other weights")
+    if old.data.get("base") != new.data.get("base"):
+        lines.append(f"the model that it started from: {old.config['model.name']} had other weights or another config")
     if "weights" in old.data and "weights" in new.data and old.data["weights"] != new.data["weights"]:
         lines.append("model.weights holds other weights than the run started from")
     if old.classes != new.classes:
@@ -164,6 +169,7 @@ def check_resumable(stored: StoredRun, new: RunRecord, asked: Config, location: 
     listed = "".join(f"\n  {line}" for line in lines)
     afresh = f"For a new run, set run.dir to another folder; model.weights={location} starts it from these weights."
     same_state = not _reshaped(old, new) and _state_kind(old) == _state_kind(new)
+    same_state &= not old.borrowed or old.data.get("base") == new.data.get("base")
     acceptable = stored.checkpoint is not None and same_state and new.steps > stored.checkpoint.progress.step
     if lines and not (acceptable and asked.run.accept_changes):
         accept = " To go on from the checkpoint with the changes, set run.accept_changes=true." if acceptable else ""

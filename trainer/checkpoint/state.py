@@ -21,14 +21,14 @@ from trainer.optim.state import group_state, restore
 from trainer.storage import Store
 
 
-def copy_state(backend: Backend, constant: Collection[str] = (), are_stored: bool = False) -> ShardCopies:
+def copy_state(backend: Backend, constant: Collection[str] = (), left_out: Collection[str] = ()) -> ShardCopies:
     """Copies this process's shards. A run stores the `constant` weights once. Every process must call this."""
     world, buffers = backend.world, backend.buffers
     weights = backend.parameter_shards().items()
     copies = {
         (FROZEN if name in constant else MODEL, name): Shard.copy_of(part.values, part.shape, part.start)
         for name, part in weights
-        if not (are_stored and name in constant)
+        if name not in left_out
     }
     optimizer, state = backend.optimization.optimizer, (backend.whole_tensors or backend).copy_optimizer_state()
     copies |= {(OPTIMIZER, f"{name}/{key}"): part for (name, key), part in state.items()}

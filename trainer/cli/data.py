@@ -13,7 +13,7 @@ from trainer.errors import UserError
 
 
 def check(layers: Layers = None, as_json: AsJson = False) -> None:
-    """Read every image, and print counts, sizes, modes, mean and std, unreadable files and duplicates."""
+    """Read every sample, and print counts, sizes or lengths, unreadable files and duplicates."""
     config = with_data(load_config(layers or []))
     from trainer.commands.data_check import check_data, findings_as_text
 
@@ -33,17 +33,24 @@ def pack(layers: Layers = None) -> None:
 
 def show(
     layers: Layers = None,
-    out: Annotated[Path, typer.Option(help="The PNG file to write.")] = Path("samples.png"),
-    count: Annotated[int, typer.Option(min=1, max=256, help="How many samples.")] = 32,
+    out: Annotated[Path | None, typer.Option(help="The PNG file for images. Default: samples.png")] = None,
+    count: Annotated[int | None, typer.Option(min=1, max=256, help="Default: 32 images, or 5 rows.")] = None,
     split: Annotated[Literal["train", "val", "test"], typer.Option(help="Only training augments.")] = "train",
 ) -> None:
-    """Draw labelled samples as the model gets them, and print the picture's path."""
+    """Show samples as the model gets them: images as a picture, and text with its trained tokens marked."""
     config = with_data(load_config(layers or []))
+    if config.data.modality == "text":
+        if out:
+            raise UserError("--out is for images, and rows of text are printed. Remove it.")
+        from trainer.commands.text_show import rows_as_text
+
+        return print(rows_as_text(config, split, count or 5))
+    out = out or Path("samples.png")
     if out.suffix.lower() != ".png":
         raise UserError(f"--out is {out}, and the picture is a PNG. End the name in .png.")
     from trainer.commands.data_show import show_data
 
-    show_data(config, split, count, out)
+    show_data(config, split, count or 32, out)
     print(out)
 
 

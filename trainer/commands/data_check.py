@@ -26,7 +26,7 @@ def check_data(config: Config) -> dict[str, Any]:
     seen = {split: modality.examine(records) for split, records in splits.sources.items()}
     return {
         "modality": modality_name(config.data.modality),
-        "task": splits.train.kind,
+        "task": splits.train.kind if splits.train.has_labels else None,
         "classes": splits.train.classes,
         "splits": {split: _describe(splits.sources[split], modality.noun) | seen[split][0] for split in seen},
         "unreadable": splits.left_out(),
@@ -36,6 +36,8 @@ def check_data(config: Config) -> dict[str, Any]:
 
 
 def _describe(source: Records, noun: str) -> dict[str, Any]:
+    if not source.has_labels:
+        return {noun: len(source)}
     counts = source.counts()
     return {
         noun: len(source),
@@ -81,7 +83,8 @@ def _problems(splits: Splits[Any], config: Config, noun: str) -> list[str]:
         for split, found in splits.unreadable.items()
         if len(found) > (most := most_left_out(splits.listed[split], config.data))
     ]
-    short = too_few_samples(len(splits.train), batch_size_for(config.train, len(splits.train)))
+    batch = 1 if config.train.batch_tokens else batch_size_for(config.train, len(splits.train))
+    short = too_few_samples(len(splits.train), batch)
     return [*problems, *filter(None, (splits.unused_patterns, short))]
 
 
@@ -95,6 +98,9 @@ def findings_as_text(found: Mapping[str, Any]) -> str:
 
 def _counts(found: Mapping[str, Any], noun: str) -> Iterator[str]:
     splits, classes = found["splits"], found["classes"]
+    if not classes:
+        yield from table([["", *splits], [noun, *(f"{split[noun]:,}" for split in splits.values())]])
+        return
     if found["task"] == "regression":
         form = "{min:.5g} to {max:.5g} (median {median:.5g})".format
         ranges = [[name, *(form(**split["values"][name]) for split in splits.values())] for name in classes]

@@ -39,6 +39,10 @@ def evaluate_trained(
         world = join(BackendConfig(device=backend.device, timeout_seconds=backend.timeout_seconds))
         settings = world.broadcast(run_long_on_main(world, lambda: eval_settings(location, layers, choice)))
         assert settings
+        if settings.trained.generates:
+            from trainer.commands.language_models import evaluate_language_model
+
+            return evaluate_language_model(settings, split, world)
         int8 = settings.config.quantize.mode in ("int8", "calibration")
         real_int8 = int8 and not settings.trained.export
         classifier = (

@@ -34,6 +34,8 @@ _HEADLINES = {"multiclass": ("val_top1", "top-1"), "multilabel": ("val_map", "mA
 
 
 def export(settings: EvalSettings, kind: str, int8: bool, out: Path) -> dict[str, Any]:
+    if settings.trained.modality_name == "text":
+        raise UserError("A model of text is exported for transformers. Use --format hf, with a folder for --out.")
     if out.is_dir():
         raise UserError(f"--out {out} is a folder. Name a file, such as {out / f'model.{kind}'}.")
     plain = in_float(settings)

@@ -52,7 +52,7 @@ def _read(location: str) -> list[Run]:
     except DamagedError as error:
         raise UserError(f"{error}. Restore it from a backup.") from None
     [run] = read_runs(folder, flattened(updated(Config(), record.config)))  # with the keys of later releases
-    if run.validation or not (record.preprocessing and "val" in record.data):
+    if run.validation or not (record.preprocessing and record.classes and "val" in record.data):
         return [run]
     log.info(f"{location} keeps no predictions of its last weights, so they are scored now.")
     try:

@@ -7,13 +7,21 @@ from pydantic import Field, field_validator, model_validator
 
 from trainer.config.images import ImageKeys
 from trainer.config.section import Auto, Count, Fraction, Natural, Positive, Probability, Section, Text, key
+from trainer.config.text import TextKeys
 
 
 class RecordKeys(Section):
     """These say where the samples are, and how they are labelled and split, in any modality."""
 
-    modality: Text = key("auto", "What the samples are: `images`, or `module:class` for a modality of your own")
+    alternatives = (("source", "mix"),)
+
+    modality: Text = key(
+        "auto", "`images`, `text`, or `module:class` for your own. auto goes by the task and the model"
+    )
     source: Text | None = key(None, "A folder, a file, a name or a URL")
+    mix: Annotated[dict[Text, Positive], Field(min_length=1)] | None = key(
+        None, "For text, `{source: weight}` in place of one source. A weight is its share of the rows that are drawn"
+    )
     val: Text | None = key(None, "Another source for validation, or `holdout`")
     test: Text | None = key("auto", "Another source to score once at the end; null for none")
     exclude: Text | tuple[Text, ...] = key((), "Patterns of files and folders to leave out, such as `*_mask.png`")
@@ -56,6 +64,11 @@ class RecordKeys(Section):
     workers: Auto | Natural = key("auto", "Loader processes for each training process")
 
     @property
+    def origin(self) -> str | None:
+        """Names the source, or those that are mixed."""
+        return " + ".join(self.mix) if self.mix else self.source
+
+    @property
     def group_column(self) -> str | None:
         return None if self.group == "none" else self.group
 
@@ -92,5 +105,5 @@ class RecordKeys(Section):
         return self
 
 
-class DataConfig(ImageKeys, RecordKeys):
+class DataConfig(TextKeys, ImageKeys, RecordKeys):
     """The section has the common keys, and those of each built-in modality."""

@@ -167,6 +167,9 @@ class DeepSpeedKeys:
         if kind != "WarmupCosineLR":
             self._pass_on("schedule.warmup_lr", f"{params}.warmup_min_lr", float)
             return
+        optim = self._demands.applied("optim").optim
+        if optim.name == "auto":  # the ratios need a rate now
+            self._demands.suggest("optim.name", "sgd", f"scheduler.type in {self._path}")
         lr = self._demands.applied("optim").optim.lr
         for key, theirs, default in (("warmup_lr", "warmup_min_ratio", None), ("final_lr", "cos_min_ratio", 1e-4)):
             if (ratio := self._take(f"{params}.{theirs}", float, default)) is not None:

@@ -20,6 +20,7 @@ from trainer.config.files import check_references, check_size, find_config, in_d
 from trainer.config.keys import LEAVES, SECTIONS, default_of, is_free_form, nearest_key
 from trainer.config.schema import Config
 from trainer.config.section import accepts
+from trainer.config.text import text_defaults
 from trainer.errors import UserError
 from trainer.redaction import redacted
 
@@ -196,6 +197,8 @@ def _outdated(merged: Settings, layer: Settings) -> list[str]:
     batch, micro = layer.get("train.batch_size"), merged.get("train.micro_batch_size")
     if batch and micro and type(batch.value) is type(micro.value) is int and micro.value and batch.value % micro.value:
         outdated.append("train.micro_batch_size")
+    if batch and "train.batch_tokens" not in layer:
+        outdated.append("train.batch_tokens")
     for name, section in SECTIONS.items():
         for pair in section.alternatives:
             keys = [f"{name}.{key}" for key in pair]
@@ -223,6 +226,8 @@ def _put(tree: dict[str, Any], key: str, value: Any) -> None:
 
 def validate(merged: Settings) -> Config:
     tree: dict[str, Any] = {}
+    implied = text_defaults({key: setting.value for key, setting in merged.items()})
+    merged = merged | {key: Setting(value, "the default for text") for key, value in implied.items()}
     for key, setting in merged.items():
         _put(tree, key, setting.value)
     check_references({key: setting.value for key, setting in merged.items()})

@@ -131,7 +131,8 @@ def make_plan(config: Config, train_samples: int, processes: int, micro: int | N
         log_every=config.log.every_steps,
         save_every=whole(config.checkpoint.every_steps, config.checkpoint.every_epochs) or None,
         patience=whole(train.patience_steps, train.patience_epochs) or None,
-        warmup_steps=whole(schedule.warmup_steps, schedule.warmup_epochs),
+        warmup_steps=whole(schedule.warmup_steps, schedule.warmup_epochs)
+        or math.ceil((schedule.warmup_share or 0) * steps),
         decay_steps=range(every, steps, every) if every else tuple(sorted(milestones)),
     )
 

@@ -1,5 +1,6 @@
 """The one schema. Every quantity lives here, and the settings of Accelerate and DeepSpeed are made from it."""
 
+from functools import reduce
 from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
@@ -19,6 +20,7 @@ from trainer.config.section import (
     Text,
     key,
 )
+from trainer.config.text import GENERATING, TEXT_KEYS, DpoConfig, LoraConfig, TextConfig
 
 
 class RunConfig(Section):
@@ -32,12 +34,19 @@ class RunConfig(Section):
 
 
 class TaskConfig(Section):
-    kind: Literal["auto", "multiclass", "multilabel", "regression"] = key("auto", "auto goes by the labels")
+    kind: Literal["auto", "multiclass", "multilabel", "regression", "labels", "language_model", "preference"] = key(
+        "auto", "auto goes by the data. The last three are for text, where `labels` is any of the three before it"
+    )
     factory: Text | None = key(None, "`module:function`, which returns `fit`'s keyword arguments as a dict")
     args: dict[str, Any] = key({}, "Keyword arguments for that function")
     measure: bool = key(
         True, "Measure what your loss is a mean of, and which parts train. Runs of earlier releases keep false"
     )
+
+    @property
+    def label_kind(self) -> str:
+        """Returns the kind of labels that is asked for, or auto."""
+        return "auto" if self.kind in (*GENERATING, "labels") else self.kind
 
     @model_validator(mode="after")
     def _args_have_a_taker(self) -> Self:
@@ -49,8 +58,12 @@ class TaskConfig(Section):
 class ModelConfig(Section):
     selector = "name"
 
-    name: Text = key("resnet18", "A torchvision classifier, `timm/NAME`, a built-in model or `module:factory`")
-    pretrained: bool = key(False, "Start from torchvision's or timm's published weights")
+    name: Text = key(
+        "resnet18",
+        "A torchvision classifier, `timm/NAME`, a built-in model, `module:factory`, or a transformers checkpoint",
+    )
+    revision: Text | None = key(None, "A checkpoint's branch, tag or commit on the hub. A run keeps the commit")
+    pretrained: bool = key(False, "Start from the published weights. For text, the default is true")
     weights: Text | None = key(None, "A run, a checkpoint or a file to start from")
     stem: Literal["small", "small-pooled"] | None = key(None, "A first layer for small images")
     freeze: Text | tuple[Text, ...] | None = key(None, "`backbone`, or a list of names or patterns")
@@ -58,7 +71,7 @@ class ModelConfig(Section):
 
     @classmethod
     def outdated_by(cls, variant: Any) -> set[str]:
-        return {"args", "stem"}
+        return {"args", "stem", "revision"}
 
 
 class EmaConfig(Section):
@@ -81,7 +94,10 @@ class OptimConfig(Section):
         "rmsprop": {"lr": 1e-3, "momentum": 0.0, "alpha": 0.99, "eps": 1e-8},
     }
 
-    name: Text = key("sgd", "Any optimizer of torch or timm")
+    name: Text = key(
+        "auto",
+        "Any of torch or timm. auto is SGD; but AdamW for text, and for a transformers model with no other optim key",
+    )
     lr: NonNegative | None = key(None, "The peak. Default: 0.1 for SGD, 0.001 for RMSprop, else the optimizer's")
     lr_batch_size: Count | None = key(None, "Scale the learning rates from this batch size to the run's")
     lr_scaling: Literal["linear", "sqrt"] = key("linear", "With the batch size, or with its square root")
@@ -110,9 +126,15 @@ class OptimConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _in_any_letter_case(cls, values: Any) -> Any:
-        named = isinstance(values, dict) and isinstance(values.get("name"), str)
-        return values | {"name": values["name"].lower()} if named else values
+    def _named(cls, values: Any) -> Any:
+        """The name may have any letter case. Settings without a name are those of SGD."""
+        if not (isinstance(values, dict) and isinstance(name := values.get("name", "auto"), str)):
+            return values
+        fields = cls.model_fields
+        is_tuned = any(
+            values.get(key, fields[key].default) != fields[key].default for key in fields.keys() - {"name", "clip_norm"}
+        )
+        return values | {"name": "sgd" if name.lower() == "auto" and is_tuned else name.lower()}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -128,6 +150,8 @@ class OptimConfig(Section):
 class ScheduleConfig(Section):
     alternatives = (
         ("warmup_epochs", "warmup_steps"),
+        ("warmup_epochs", "warmup_share"),
+        ("warmup_share", "warmup_steps"),
         ("every_epochs", "every_steps"),
         ("milestone_epochs", "milestone_steps"),
     )
@@ -142,6 +166,7 @@ class ScheduleConfig(Section):
     name: Literal["constant", "linear", "cosine", "step", "multistep"] = key("cosine", "Its shape")
     warmup_epochs: NonNegative | None = key(None, "The length of a linear warm-up")
     warmup_steps: Natural | None = key(None, "The same in steps. Step `n` of `w` gets `n/w` of the peak")
+    warmup_share: Fraction | None = key(None, "The same as a share of the run")
     deepspeed_warmup: Literal["log", "linear"] | None = key(None, "Warm up as DeepSpeed's schedulers do")
     warmup_lr: NonNegative | None = key(None, "The learning rate that the warm-up rises from. Default: 0")
     final_lr: NonNegative | None = key(None, "Where `linear` and `cosine` end. Default: 0")
@@ -168,6 +193,9 @@ class TrainConfig(Section):
     epochs: Count | Positive | None = key(None, "The length of the run. Default: 10")
     steps: Count | None = key(None, "The same in optimizer steps")
     batch_size: Auto | Count = key(256, "The samples of one step, over all processes. auto goes by the data's size")
+    batch_tokens: Count | None = key(
+        None, "For language models, it overrules `batch_size`: a step takes whole rows up to this many tokens"
+    )
     micro_batch_size: Auto | Count = key("auto", "Samples in a forward pass. Gradient accumulation fills the batch")
     loss: Text | None = key(None, "`module:factory`, which returns your own loss, such as `torch.nn:L1Loss`")
     label_smoothing: Fraction = key(0.0, "It is not applied to the validation loss")
@@ -196,6 +224,8 @@ class TrainConfig(Section):
     def _consistent(self) -> Self:
         if self.sampling == self.class_weights:
             raise ValueError("balanced sampling and balanced class weights would correct twice: keep one")
+        if self.batch_tokens:
+            return self
         if self.micro_batch_size != "auto" and self.batch_size != "auto" and self.batch_size % self.micro_batch_size:
             raise ValueError(
                 f"batch_size ({self.batch_size}) must be a multiple of micro_batch_size ({self.micro_batch_size}): "
@@ -355,7 +385,10 @@ class Config(Section):
     task: TaskConfig = TaskConfig()
     data: DataConfig = DataConfig()
     augment: AugmentConfig = AugmentConfig()
+    text: TextConfig = TextConfig()
     model: ModelConfig = ModelConfig()
+    lora: LoraConfig = LoraConfig()
+    dpo: DpoConfig = DpoConfig()
     optim: OptimConfig = OptimConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     train: TrainConfig = TrainConfig()
@@ -369,7 +402,16 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _keys_suit_the_modality(self) -> Self:
-        for name in () if self.data.modality in ("auto", "images") else IMAGE_KEYS:
-            if attrgetter(name)(self) != attrgetter(name)(Config()):
-                raise ValueError(f"{name} is for images, and data.modality is {self.data.modality}: remove it")
+        modality = self.data.modality
+        for name in () if modality in ("auto", "images") else filter(self._is_changed, IMAGE_KEYS):
+            raise ValueError(f"{name} is for images, and data.modality is {modality}: remove it")
+        for name in () if modality == "text" else filter(self._is_changed, TEXT_KEYS):
+            raise ValueError(f"{name} is for text: name a recipe such as sft and give data.source, or remove it")
+        if modality != "text" and self.task.kind != self.task.label_kind:
+            raise ValueError(f"task.kind={self.task.kind} is for text: set data.modality=text, or remove it")
         return self
+
+    def _is_changed(self, name: str) -> bool:
+        first, *inner = name.split(".")
+        default = type(self).model_fields[first].default
+        return bool(attrgetter(name)(self) != reduce(getattr, inner, default))

@@ -22,7 +22,7 @@ from trainer.data.stream.listing import shards_to_stream
 from trainer.data.stream.records import open_streams
 from trainer.errors import UserError
 from trainer.storage import SCHEMES
-from trainer.utils import first_line
+from trainer.utils import first_line, log
 
 
 def open_location(location: str, key: str, reading: Reading, indexes: Mapping[str, Any] | None = None) -> SplitOpeners:
@@ -33,6 +33,20 @@ def open_location(location: str, key: str, reading: Reading, indexes: Mapping[st
         with _explaining(location):
             found = _open(location, key, reading)
     return {split: partial(_opened, opener, location, reading) for split, opener in found.items()}
+
+
+def open_mix(reading: Reading) -> SplitOpeners:
+    """Opens the sources of `data.mix` as one training split."""
+    parts = []
+    for location in reading.mix or ():
+        with reading.exclusion.applied(), _explaining(location):
+            found = _open(location, "data.mix", reading)
+            if "train" not in found:
+                raise UserError(f"{location} in data.mix has no training split. Name the file that should train.")
+            parts.append(found.pop("train")())
+        if found:
+            log.info(f"Only the training split of {location} is mixed in. To validate on another, set data.val.")
+    return {"train": partial(_opened, partial(reading.formats.mixed, parts, reading), str(reading.origin), reading)}
 
 
 @contextmanager

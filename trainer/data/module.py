@@ -26,6 +26,8 @@ class LabelledSamples(Protocol):
 
     def thumbnail(self, index: int) -> "Image.Image | None": ...
 
+    def excerpt(self, index: int) -> str: ...
+
 
 class LazySplit(NamedTuple):
     """A split that was not screened."""
@@ -51,6 +53,7 @@ class DataModule:
     left_out: list[dict[str, str]] = field(default_factory=list)  # the unreadable samples
     # For the summary: how many samples of each other split are training samples too. None if that is not known.
     overlap: dict[str, int | None] = field(default_factory=dict)
+    counted: dict[str, Any] = field(default_factory=dict)  # more for the summary
     lazy: Mapping[str, LazySplit] = field(default_factory=dict)
     resolved: dict[str, Any] = field(default_factory=dict)  # what the keys left on auto came to
     preprocessing: dict[str, Any] | None = None  # stored with the weights. None for the user's own datasets
@@ -59,6 +62,14 @@ class DataModule:
     mixes: bool = False  # a batch's samples are mixed with each other, as by mixup
     is_stream: bool = False
     has_mappings: bool = False  # its batches are a model's keyword arguments, and not pairs
+    pads: bool = False  # a sample's shape in a batch depends on the others
+    largest_over_example: float = 1.0  # the memory of the largest sample, against one of `largest_example`
+    planned: dict[str, Any] = field(default_factory=dict)  # the keys of the plan that the data settles
+
+    @property
+    def epoch_samples(self) -> int:
+        """Returns the number of samples that the plan divides into an epoch's steps."""
+        return len(self.train)
 
     @property
     def val_sets(self) -> dict[str, Loader]:

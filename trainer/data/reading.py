@@ -44,6 +44,16 @@ class Formats(ABC):
     def open_named(self, name: str, reading: "Reading") -> SplitOpeners:
         raise NotImplementedError
 
+    def from_dataset(self, dataset: Any, where: str, folder: Path, reading: "Reading") -> Records:
+        """Takes a split that Hugging Face's `datasets` has loaded."""
+        from trainer.data.formats.arrow_columns import records_from_columns
+
+        return records_from_columns(dataset, where, folder, reading)
+
+    def mixed(self, parts: Sequence[Any], reading: "Reading") -> Records:
+        """Joins the training splits of the sources in `data.mix`."""
+        raise NotImplementedError
+
     def companions(self, client: ObjectClient, key: str, local: Path, reading: "Reading") -> list[StoredObject]:
         """Returns the objects in a store that a single file is of no use without. `local` is that file's copy."""
         return []
@@ -79,7 +89,7 @@ class Reading(DataConfig):
     @classmethod
     def of(cls, config: Config, formats: Formats, **settings: Any) -> Self:
         """`settings` take the place of the config's."""
-        own = {"kind": config.task.kind, "checks": config.run.checks, "retry_seconds": config.run.retry_seconds}
+        own = {"kind": config.task.label_kind, "checks": config.run.checks, "retry_seconds": config.run.retry_seconds}
         return cls(
             formats=formats,
             exclusion=Exclusion(config.data),

@@ -48,6 +48,7 @@ class Records(ABC):
     keeps_order = False  # it is not to be sorted by class
     is_streamed = False  # its `labels` are placeholders, and the true ones come with `supplied`
     is_lazy = False  # it was not screened, and an unreadable sample is replaced when it is met
+    knows_digests = False  # `digests` reads no row
     _part_of: "tuple[Records, np.ndarray] | None" = None
 
     def __init__(self, labels: Labels) -> None:
@@ -85,6 +86,11 @@ class Records(ABC):
     def kind(self) -> Kind:
         return kind_of(self.labels)
 
+    @property
+    def has_labels(self) -> bool:
+        """Records without labels, such as a language model's, have no classes, and zeros for their labels."""
+        return bool(self.classes)
+
     def label_with(self, labels: Labels) -> None:
         self.labels, self.classes, self.classes_declared, self.separator, columns, self.label_column = labels
         self.columns = columns or self.columns
@@ -115,6 +121,10 @@ class Records(ABC):
     def thumbnail(self, index: int) -> "Image.Image | None":
         """Returns a picture of the sample for the report, if it has one."""
         return None
+
+    def excerpt(self, index: int) -> str:
+        """Returns the start of the sample for the report, if it is a text."""
+        return ""
 
     def replacements(self, index: int) -> Iterator[int]:
         """Yields the samples that stand in for an unreadable one, best first. They follow from its index alone."""
@@ -164,12 +174,12 @@ class Records(ABC):
         self.classes = classes
 
     def label_text(self, index: int) -> str:
-        return label_text(self.labels[index], self.classes)
+        return label_text(self.labels[index], self.classes) if self.has_labels else "no label"
 
     def counts(self) -> np.ndarray:
         """Counts the samples that have each class."""
         if self.kind == "multiclass":
-            return np.bincount(self.labels, minlength=len(self.classes))
+            return np.bincount(self.labels, minlength=len(self.classes))[: len(self.classes)]
         return self.labels.sum(0, np.int64) if self.kind == "multilabel" else np.full(len(self.classes), len(self))
 
 

@@ -83,6 +83,25 @@ class BalancedSampler(Sampler):
         return np.concatenate(parts)[permutation(derive(self.seed, Stream.ORDER, epoch), self.samples)]
 
 
+class MixSampler(Sampler):
+    """Each source fills its share of an epoch, to within one sample, and repeats none before it has given all."""
+
+    def __init__(self, seed: int, sources: np.ndarray, weights: Sequence[float]) -> None:
+        self.seed, self.samples = seed, len(sources)
+        self._members = [np.flatnonzero(sources == number) for number in range(len(weights))]
+        self._counts = np.diff(np.round(np.cumsum([0, *weights]) / sum(weights) * self.samples)).astype(np.int64)
+
+    def epoch_order(self, epoch: int) -> np.ndarray:
+        parts = []
+        for number, (members, count) in enumerate(zip(self._members, self._counts, strict=True)):
+            cycle, turns = (
+                members[permutation(derive(self.seed, Stream.BALANCE, number), len(members))],
+                np.arange(count),
+            )
+            parts.append(cycle[(epoch * count + turns) % len(members)] + turns // len(members) * self.samples)
+        return np.concatenate(parts)[permutation(derive(self.seed, Stream.ORDER, epoch), self.samples)]
+
+
 class RepeatedSampler(Sampler):
     """Repeated augmentation (Hoffer et al., 2020). An epoch keeps its length, and so draws on fewer samples.
 

@@ -2,7 +2,7 @@
 
 from trainer.config import Config
 from trainer.config.plan import idle_share
-from trainer.config.schema import ModelConfig, OptimConfig
+from trainer.config.schema import ModelConfig
 from trainer.engine.resolve import RunSpec
 from trainer.utils import log, some_of
 
@@ -20,10 +20,15 @@ def announce(spec: RunSpec, saving: bool = True) -> None:
     for note in data.notes:
         log.info(note)
     where = f"{layout.strategy} on {processes}, {spec.world.device.type}, {layout.precision}"
-    log.info(f"model: {spec.parameters:,} parameters; {where}")
+    trained = sum(one.numel() for one in spec.model.parameters() if one.requires_grad)
+    part = f", of which {trained:,} train" if trained < spec.parameters else ""
+    log.info(f"model: {spec.parameters:,} parameters{part}; {where}")
     folder = f", in {spec.config.run.dir}" if saving else ""
     shared = f", shared among {processes}" if plan.sharing else ""
-    log.info(f"run: {plan.steps:,} steps of {plan.micro_batches} x {plan.micro_batch_size} samples{shared}{folder}")
+    size = f"{plan.micro_batches} x {plan.micro_batch_size} samples"
+    if tokens := spec.config.train.batch_tokens:
+        size = f"up to {tokens:,} tokens, in {plan.micro_batches} passes"
+    log.info(f"run: {plan.steps:,} steps of {size}{shared}{folder}")
     if saving and plan.steps < _LEAST_STEPS_FOR_THE_DEFAULTS and _has_bare_defaults(spec.config):
         log.warning(
             f"The default model starts from random weights, and under {_LEAST_STEPS_FOR_THE_DEFAULTS:,} "
@@ -40,4 +45,4 @@ def announce(spec: RunSpec, saving: bool = True) -> None:
 
 
 def _has_bare_defaults(config: Config) -> bool:
-    return config.model == ModelConfig() and config.optim.name == OptimConfig().name
+    return config.model == ModelConfig() and config.optim.name == "sgd"

@@ -52,8 +52,12 @@ def sample_limits(
     memory: int,
     budget: int,
     blocks: Sequence[Block] = (),
+    scale: float = 1,
 ) -> Limits:
-    """`trial` makes a trial of so many samples, and `batch` is the number in a step."""
+    """`trial` makes a trial of so many samples, and `batch` is the number in a step.
+
+    The largest samples take `scale` times the memory of a trial's.
+    """
     whole = cache(lambda samples: _kept_for_backward(trial(samples)))
 
     def kept(samples: int) -> float:
@@ -66,7 +70,7 @@ def sample_limits(
     room = memory - _LIBRARIES - _state_bytes(model, config, config.backend.shard_size or processes)
     factor = _PEAK_OVER_KEPT * (1 if precision == "fp32" else _IN_MIXED_PRECISION)
     try:
-        return Limits(_most_within(room / factor, kept, batch), _most_within(budget, whole, batch))
+        return Limits(_most_within(room / factor / scale, kept, batch), _most_within(budget / scale, whole, batch))
     except RuntimeError as error:  # torch.func, for one, refuses the hooks
         log.warning(f"The micro-batch is not fitted to memory, as the model cannot be watched: {first_line(error)}.")
         return Limits()

@@ -45,7 +45,7 @@ def open_source(
     for rank, fingerprints in enumerate(seen := world.all_gather(splits.fingerprints())):
         if fingerprints != seen[0]:
             raise UserError(
-                f"Process {rank} finds other data at {config.data.source} than the first process does. "
+                f"Process {rank} finds other data at {config.data.origin} than the first process does. "
                 "Give every node the same copy: `trainer data check` on each shows how they differ."
             )
     # A resume is compared by the data's content, and the files that it left out may be gone by now.

@@ -9,7 +9,7 @@ from trainer.config import Config
 from trainer.config.plan import Plan
 from trainer.errors import UserError
 
-_HIGHER_IS_BETTER = {"top1": True, "top5": True, "loss": False, "perplexity": False}
+_HIGHER_IS_BETTER = {"top1": True, "top5": True, "loss": False, "perplexity": False, "token_accuracy": True}
 
 
 class Monitor(NamedTuple):

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path, PurePath
 from typing import Any
 
-from trainer.config import Config, flattened
+from trainer.config import Config, flattened, updated
 from trainer.config.keys import is_layout
 from trainer.errors import UserError
 from trainer.redaction import redacted
@@ -23,15 +23,20 @@ def default_folder(config: Config, has_objects: bool) -> str:
     if has_objects:
         return _of_this_launch()
     # Earlier releases left a URL's signature in the name, and their runs are still found by it.
-    earlier = _named_after(values := flattened(config))
+    earlier = _named_after(values := _with_named_optimizer(config))
     return earlier if Path(earlier).is_dir() else _named_after(redacted(values))
+
+
+def _with_named_optimizer(config: Config) -> dict[str, Any]:
+    return flattened(updated(config, {"optim.name": "sgd"}) if config.optim.name == "auto" else config)
 
 
 def _named_after(values: dict[str, Any]) -> str:
     # Defaults are left out, so that a key added in a later release does not move the folder.
-    defaults = flattened(Config())
+    defaults = _with_named_optimizer(Config())
     chosen = {key: value for key, value in values.items() if value != defaults[key] and not is_layout(key)}
-    name = values["task.factory"] or f"{PurePath(values['data.source'] or '').name}-{values['model.name']}"
+    source, model = PurePath(values["data.source"] or "mix").name, values["model.name"]
+    name = values["task.factory"] or f"{source}-{PurePath(model).name if values['data.modality'] == 'text' else model}"
     return f"runs/{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')}-{_digest(chosen)}"
 
 

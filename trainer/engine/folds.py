@@ -121,10 +121,12 @@ def _write_results(folder: RunFolder, config: Config, summaries: dict[str, dict[
     summary = folder.write_summary(summary)
     if config.log.report:
         # The highest losses of all are among the highest of their folds.
-        pictures = {
-            one.name: one.picture for fold in folds.values() if (own := read_validation(fold)) for one in own.mistakes
-        }
-        validation = scored.summary(summary["steps"], lambda index: pictures.get(scored.names[index], ""))
+        shown = {one.name: one for fold in folds.values() if (own := read_validation(fold)) for one in own.mistakes}
+
+        def of_sample(field: str, index: int) -> str:
+            return getattr(shown.get(scored.names[index]), field, "")
+
+        validation = scored.summary(summary["steps"], partial(of_sample, "picture"), partial(of_sample, "text"))
         write_report(folder, flattened(config), validation)
     return summary
 

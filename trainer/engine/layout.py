@@ -44,7 +44,9 @@ def choose_layout(
     )
     wanted = config.backend.channels_last is True or channels_last_pays(world.device, precision)
     if (whole := config.eval.whole_weights) == "auto":
-        whole = may_generate(model, has_own_metrics=bool(set(task.val_metrics) - {"loss"} or task.whole_set))
+        whole = task.may_generate and may_generate(
+            model, has_own_metrics=bool(set(task.val_metrics) - {"loss"} or task.whole_set)
+        )
     return replace(
         found,
         strategy=strategy,

@@ -42,21 +42,22 @@ class MicroBatchChoice:
         """Every process must call this."""
         config, processes = self.config, self.world.processes
         if config.backend.exact:
-            return make_plan(config, len(self.probe.data.train), processes)
+            return make_plan(config, self.probe.data.epoch_samples, processes)
         if (asked := config.train.micro_batch_size) == "auto":
             return self._automatic()
         plan = self._shared_if_needed(self._of_size(asked))
         # A resumed run keeps its micro-batch, and so does a batch that cannot be cut, even if processes stand idle.
         if plan.sharing or self.is_resumed or (self.probe.adds_up is False and plan.micro_batches == 1):
             return plan
-        return make_plan(config, len(self.probe.data.train), processes)  # it refuses one that leaves some no work
+        return make_plan(config, self.probe.data.epoch_samples, processes)  # it refuses one that leaves some no work
 
     def _automatic(self) -> Plan:
         config, world, batch = self.config, self.world, self._batch
         memory = min(world.all_gather(process_memory(world)))
         budget = _BUDGET_ON_CUDA if world.device.type == "cuda" else _BUDGET
         arguments = self.probe.task.model, self._trial, batch, config, self.layout.precision, world.processes
-        limits = world.on_main(partial(sample_limits, *arguments, memory, budget, self.layout.blocks))
+        scale = self.probe.data.largest_over_example
+        limits = world.on_main(partial(sample_limits, *arguments, memory, budget, self.layout.blocks, scale))
         if limits == Limits() and world.processes == 1:
             return self._of_size(batch)
         if config.backend.sync_batchnorm or self._splitting.is_free:
@@ -88,19 +89,21 @@ class MicroBatchChoice:
 
     @property
     def _batch(self) -> int:
-        return batch_size_for(self.config.train, len(self.probe.data.train))
+        return batch_size_for(self.config.train, self.probe.data.epoch_samples)
 
     def _trial(self, samples: int) -> Trial:
         return self.probe.task.trial(self.probe.data.largest_example(samples))
 
     def _of_size(self, size: int) -> Plan:
-        return make_plan(self.config, len(self.probe.data.train), 1, size)
+        return make_plan(self.config, self.probe.data.epoch_samples, 1, size)
 
     def _shared_if_needed(self, plan: Plan) -> Plan:
         processes = self.world.processes
         # Each needs two rows: with one, a draw for each row could not be told from one draw for all.
         has_rows = plan.micro_batch_size >= 2 * math.ceil(processes / plan.micro_batches)
         if plan.micro_batches >= processes or not has_rows or self.config.backend.sync_batchnorm:
+            return plan
+        if self.config.train.batch_tokens:  # its micro-batches have no fixed rows to share out
             return plan
         return replace(plan, sharing=self._splitting.sharing)
 

@@ -19,10 +19,9 @@ from trainer.engine.tracing import traced_layout
 from trainer.errors import UserError
 from trainer.modality import Modality
 from trainer.models.factory import make_factories_importable
-from trainer.models.probe import ModelProbe, Trial, probe_model, shape_of
+from trainer.models.probe import ModelProbe, Trial, probe_model
 from trainer.models.transforms import freeze
 from trainer.quantize import simulate_int8
-from trainer.storage.cache import cache_folder
 from trainer.tasks.base import Task
 from trainer.tasks.choice import TaskRequest
 from trainer.tasks.feeding import Feed
@@ -94,8 +93,7 @@ def _build_model(
     seed_globals(derive(config.seed, Stream.WEIGHTS))
     model, inputs = objects.model, example.inputs
     if model is None:
-        outputs = len(data.classes) if data.classes else None
-        model = modality.build_model(config.model, outputs, shape_of(inputs), cache_folder(config.data), data.sample)
+        model = modality.new_model(config, data, example)
     _check_model(model)
     versions = _versions(model)
     first_outputs = _first_pass(config, objects, model, example)

@@ -39,7 +39,13 @@ class UserObjects:
             with_data(config.model_copy(update={"task": TaskConfig()}))
             if isinstance(self.loss, str):
                 raise UserError(f'loss="{self.loss}" goes with train_data. With data.source, pass a function.')
-        if self.model is not None and (config.model.pretrained or config.model.args or config.model.stem):
+        elif config.data.modality == "text":
+            raise UserError(
+                "The recipes for text, and a checkpoint in model.name, read data.source. With train_data, remove them "
+                "and pass model=."
+            )
+        is_pretrained = config.model.pretrained and config.data.modality != "text"
+        if self.model is not None and (is_pretrained or config.model.args or config.model.stem):
             raise UserError("model.pretrained, stem and args do not apply to a model that is passed in. Remove them.")
 
         if self.step is not None or self.batch_loss is not None:
@@ -113,8 +119,8 @@ class UserObjects:
 
 
 def with_data(config: Config) -> Config:
-    if config.data.source is None and config.task.factory is None:
-        raise UserError("There is no data. Set data.source to a folder of images, or try: trainer train digits")
+    if config.data.origin is None and config.task.factory is None:
+        raise UserError("There is no data. Set data.source to your images or texts, or try: trainer train digits")
     return config
 
 

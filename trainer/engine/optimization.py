@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from trainer.checkpoint.format import RunRecord
 from trainer.config import Config, updated
 from trainer.config.plan import Plan
 from trainer.config.schema import OptimConfig, ScheduleConfig
@@ -12,14 +13,32 @@ from trainer.engine.early_stopping import Monitor
 from trainer.engine.objects import UserObjects
 from trainer.errors import UserError
 from trainer.models.head import head_parameters
+from trainer.models.hugging_face import is_peft, pretrained_parts
 from trainer.models.probe import ModelProbe
 from trainer.models.state import parameters_by_name
 from trainer.optim import Optimization, adopt_optimizer, make_optimizer
 from trainer.optim.phases import members_of
 from trainer.optim.probe import same_bits_in_pieces
+from trainer.optim.registry import default_lr
 from trainer.optim.schedule import lr_factor
 from trainer.optim.schedulers import OwnScheduler, Scheduler
 from trainer.utils import log, some_of
+
+
+def automatic_optimizer(
+    config: Config, model: nn.Module, earlier: RunRecord | None, is_replaced: bool
+) -> dict[str, Any]:
+    """Returns what `optim.name=auto` and a missing rate come to. SGD at 0.1 would ruin a transformers model."""
+    if config.optim.name != "auto":
+        return {"optim.lr": default_lr(config.optim)} if config.optim.lr is None else {}
+    parts = pretrained_parts(model)
+    if is_replaced or not parts or (earlier and earlier.config["optim.name"] == "sgd"):
+        return {"optim.name": "sgd"}
+    is_adapted, is_loaded = any(map(is_peft, model.modules())), any(part.name_or_path for part in parts)
+    lr = 2e-4 if is_adapted else 5e-5 if is_loaded else 6e-4
+    lr = earlier.config["optim.lr"] if earlier else lr
+    log.info(f"No optim key is set, so this transformers model gets AdamW with optim.lr={lr:g}.")
+    return {"optim.name": "adamw", "optim.lr": lr, "optim.clip_norm": config.optim.clip_norm or 1.0}
 
 
 def make_optimization(
@@ -41,7 +60,9 @@ def make_optimization(
         head = set() if config.optim.backbone_lr is None else head_parameters(model, probe.called)
         optimizer, facts = make_optimizer(config, model, head)
     else:
-        _warn_of_idle_keys("optim", config.optim, OptimConfig(clip_norm=config.optim.clip_norm), "optimizer")
+        _warn_of_idle_keys(
+            "optim", config.optim, OptimConfig(name="sgd", clip_norm=config.optim.clip_norm), "optimizer"
+        )
         optimizer, facts = adopt_optimizer(objects.optimizer, config, model, phases)
         groups = optimizer.param_groups
         settings = [

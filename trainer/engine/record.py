@@ -50,6 +50,7 @@ def make_record(
         preprocessing=data.preprocessing,
         tensors={name: list(tensor.shape) for name, tensor in own_tensors(model).items()},
         frozen=[name for name, parameter in parameters_by_name(model).items() if not parameter.requires_grad],
+        borrowed=sorted(task.borrowed),
         split=data.split,
         target=data.target.model_dump() if data.target else None,
         input_shape=probe.input_shape,

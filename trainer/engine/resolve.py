@@ -37,7 +37,7 @@ from trainer.engine.layout import choose_layout
 from trainer.engine.micro_batch import MicroBatchChoice, plan_for_batchnorm
 from trainer.engine.model import prepare_task
 from trainer.engine.objects import UserObjects
-from trainer.engine.optimization import make_optimization, plateau_metrics
+from trainer.engine.optimization import automatic_optimizer, make_optimization, plateau_metrics
 from trainer.engine.record import make_record
 from trainer.engine.splitting import SplitProbe
 from trainer.engine.traits import traits_of
@@ -47,7 +47,6 @@ from trainer.models.extra_state import ExtraState
 from trainer.models.probe import PROBE_SAMPLES
 from trainer.models.stepping import as_given
 from trainer.optim import Optimization
-from trainer.optim.registry import default_lr
 from trainer.quantize import quantizing_settings
 from trainer.tasks.base import Task
 from trainer.tasks.whole_set import names_and_directions
@@ -103,7 +102,7 @@ def resolve_run(
 ) -> RunSpec:
     """Turns what was asked for into the description of a run. Every process must call this.
 
-    The config changes twice, and only here: by what stored files settle, and by what the data and the model show.
+    The config changes only here: by what stored files settle, and by what the data, the model and the plan show.
     The steps in between read it, and return values.
 
     Args:
@@ -122,12 +121,15 @@ def resolve_run(
             data = open_source(config, modality, world, objects.model, earlier or weights)
         else:
             data = open_datasets(config, objects, world)
-    batch = make_plan(config, len(data.train), 1).batch_size  # a first plan, so that its errors come early
+    config = updated(config, data.planned)
+    batch = make_plan(config, data.epoch_samples, 1).batch_size  # a first plan, so that its errors come early
     examples = data.examples(PROBE_SAMPLES)
     with if_out_of_memory("The first process builds the whole model. Use a smaller model or data.image_size."):
         task, probe, layout = prepare_task(config, objects, modality, data, examples, world, trains)
     model, core = as_given(task.model), task.core
-    load_start_weights(config, model, weights, data.classes, probe, modality, world, trains)
+    if objects.model is not None or not modality.builds_from_weights:
+        load_start_weights(config, model, weights, data.classes, probe, modality, world, trains)
+    config = updated(config, automatic_optimizer(config, model, earlier, objects.optimizer is not None or not trains))
 
     # An automatic micro-batch follows the layout, and the precision must not.
     samples = batch if requested.train.micro_batch_size == "auto" else requested.train.micro_batch_size
@@ -135,7 +137,8 @@ def resolve_run(
     examination = _examined(config, task, data, world, checks_labels=trains and not earlier)
     task.place(world.device, layout.precision)
     has_own_loss = bool(objects.loss or objects.count or config.train.loss or data.has_mappings)
-    split_probe = SplitProbe(data, core, world.device, has_own_loss, objects.collate is not None, examination.adds_up)
+    has_collator = objects.collate is not None or data.pads
+    split_probe = SplitProbe(data, core, world.device, has_own_loss, has_collator, examination.adds_up)
     plan = MicroBatchChoice(config, world, layout, split_probe, is_resumed=earlier is not None).plan()
     if trains:
         check_examination(examination, core, examples[0], plan, world.processes)
@@ -202,7 +205,7 @@ def _settled_beforehand(
     trains: bool,
 ) -> dict[str, Any]:
     """Returns the settings that follow from a stored run, from start weights and from other keys."""
-    settings: dict[str, Any] = {"optim.lr": default_lr(config.optim)} if config.optim.lr is None else {}
+    settings = modality.settled(config, objects.model, earlier, world)
     if earlier:
         settings |= inherited_settings(flattened(config), earlier, world.processes)
     elif weights and weights.preprocessing and objects.train_data is None:

@@ -21,7 +21,7 @@ from trainer.tasks.predictions import Predictions
 from trainer.tracking.console import format_metrics
 from trainer.tracking.html.from_folder import read_runs
 from trainer.tracking.html.page import render
-from trainer.tracking.validation import Validation
+from trainer.tracking.validation import Answer, Validation
 from trainer.utils import log
 
 
@@ -33,6 +33,7 @@ class Outcome:
     ema: dict[str, Tensor] = field(default_factory=dict)  # of the tensors that train
     predictions: Predictions | None = None  # of the last validation
     logged: dict[str, float] = field(default_factory=dict)  # by callbacks, at the end
+    answers: list[Answer] = field(default_factory=list)
 
 
 def write_results(folder: RunFolder, spec: RunSpec, outcome: Outcome, built_here: bool) -> dict[str, Any]:
@@ -45,6 +46,8 @@ def write_results(folder: RunFolder, spec: RunSpec, outcome: Outcome, built_here
     if spec.data.has_mappings and any(map(is_pretrained, spec.model.modules())):
         # A tied embedding is large, and transformers ties it again as it loads.
         tensors = {name: tensors[name] for name in own_tensors(spec.model) if name in tensors}
+    borrowed = set(spec.record.borrowed)
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in borrowed}
     digest = folder.write_weights(WEIGHTS, tensors, description)
     if outcome.ema:
         # By identity, because a tied weight is averaged under one of its names.
@@ -95,6 +98,7 @@ def _summarise(spec: RunSpec, outcome: Outcome) -> dict[str, Any]:
         "parameters": spec.parameters,
         "classes": spec.data.classes,
         **({"task": spec.data.target.kind} if spec.data.target else {}),
+        **spec.data.counted,
         "strategy": spec.layout.strategy,
         "processes": spec.world.processes,
         "precision": spec.layout.precision,

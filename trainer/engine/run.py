@@ -53,6 +53,7 @@ from trainer.storage.lock import locked
 from trainer.tracking.console import ConsoleProgress
 from trainer.tracking.reporter import Reporter
 from trainer.tracking.trackers import Trackers, check_trackers
+from trainer.tracking.validation import Answer, Validation
 from trainer.tracking.wandb_tracker import WandbTracker
 from trainer.utils import if_out_of_memory, log
 from trainer.utils.seeding import globals_restored
@@ -76,6 +77,13 @@ def run(config: Config, objects: UserObjects, stop: StopRequest, model_everywher
     if isinstance(outcome, Stopped):
         raise outcome
     return outcome
+
+
+def _answers(backend: Backend, spec: RunSpec) -> list[tuple[str, str]]:
+    if not (spec.config.log.report and spec.task.has_answers):
+        return []
+    with backend.evaluating():
+        return spec.task.answers(backend.forward)
 
 
 @dataclass
@@ -158,6 +166,8 @@ class _Run:
             control = RunControl(backend, saver, spec.monitor, self.stop, progress.step, callbacks, unreadable)
             advice = f"Lower train.micro_batch_size (now {spec.plan.micro_batch_size}). {_IF_THE_STATE_IS_TOO_LARGE}"
             with saver.writer, closing(self.reporter), if_out_of_memory(advice):
+                if not resumed:
+                    progress.first_answers = [answer for _, answer in _answers(backend, spec)]
                 callbacks.call("on_start")
                 train(backend, data, spec.task, progress, self.reporter, control, predictions)
             if not has_ended(progress, spec.plan):
@@ -171,7 +181,9 @@ class _Run:
             unreadable.settle(progress)
             at_the_end: dict[str, float] = {}
             callbacks.call("on_end", at_the_end)
-            return Outcome(progress, saver.best, test_metrics, gather_ema(backend), predictions, at_the_end)
+            pairs = zip(_answers(backend, spec), progress.first_answers, strict=False)
+            answers = [Answer(prompt=prompt, before=before, after=after) for (prompt, after), before in pairs]
+            return Outcome(progress, saver.best, test_metrics, gather_ema(backend), predictions, at_the_end, answers)
 
     def _resume_objects(self, spec: RunSpec, resumed: Manifest, is_unchanged: bool) -> None:
         objects, scheduler = spec.stateful, spec.optimization.scheduler
@@ -220,6 +232,10 @@ class _Run:
         self.check_lock()
         summary = write_results(self.folder, spec, outcome, built_here=self.objects.model is None)
         validation = outcome.predictions.summary(outcome.progress.step) if outcome.predictions else None
+        if outcome.answers:
+            validation = Validation(
+                step=outcome.progress.step, classes=[], confusion=[], mistakes=[], answers=outcome.answers
+            )
         if spec.config.log.report:
             write_report(self.folder, spec.record.config, validation)
         if validation and outcome.predictions:
@@ -237,7 +253,7 @@ class _Run:
         if self.model_everywhere or self.world.is_main:
             weights = self.world.on_main(read) if self.model_everywhere else read()
             for name, tensor in state_tensors(spec.model).items():
-                if name not in weights.tensors:  # another name of a tied weight
+                if name not in weights.tensors:  # another name of a tied weight, or a borrowed one
                     continue
                 if is_placeholder(tensor):
                     tensor.data = weights.tensors[name]

@@ -48,7 +48,7 @@ class Saver:
         if resumed and has_ended(resumed.progress, backend.plan):
             # It was killed after its last save, perhaps before that had cleared up.
             world.on_main(lambda: checkpoints.prune(start, self._kept(self._saved)))
-        self._checksums: dict[str, int] | None = backend.frozen_checksums()
+        self._checksums: dict[str, int] | None = backend.frozen_checksums(record.borrowed)
         if resumed and resumed.run.frozen == record.frozen:
             self.writer.frozen_files = [file for file in resumed.files if file.folder]
         self._last_save = time.monotonic()
@@ -75,7 +75,7 @@ class Saver:
         with if_out_of_memory(
             "A save needs host memory for a copy of this process's state. Use backend/zero3 on more processes."
         ):
-            copies = copy_state(self._backend, constant, are_stored=bool(stored))
+            copies = copy_state(self._backend, constant, {*self._record.borrowed, *(constant if stored else ())})
         if self._objects:
             states = self._backend.world.on_main(lambda: encode_states(self._objects))
             copies |= {
@@ -96,13 +96,16 @@ class Saver:
 
     def _constant_weights(self) -> set[str]:
         """Returns the frozen weights, unless the model has changed any of them."""
-        values = sum(math.prod(self._record.tensors[name]) for name in self._record.frozen)
+        stored = set(self._record.frozen).difference(self._record.borrowed)
+        values = sum(math.prod(self._record.tensors[name]) for name in stored)
         if values < _LEAST_SHARED_VALUES or self._checksums is None:
             return set()
-        if any(self._backend.world.all_gather(self._backend.frozen_checksums() != self._checksums)):
+        if any(
+            self._backend.world.all_gather(self._backend.frozen_checksums(self._record.borrowed) != self._checksums)
+        ):
             self._checksums = None
             return set()
-        return set(self._record.frozen)
+        return stored
 
     def _kept(self, steps: list[int]) -> list[int]:
         bests = {best.step for best in (self.best, *self._former_bests.values()) if best}

@@ -1,12 +1,14 @@
 """A trained model with its classes and its preprocessing: what `trainer.load` gives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from trainer.data import to_device
 from trainer.data.targets import Target
 from trainer.errors import UserError
 from trainer.inference.predicting import Prediction, stream_predictions
@@ -23,6 +25,7 @@ class _Predicting:
 
         Args:
             images: A sample or several. An image is a path, a folder, a pattern, bytes, a PIL image or an array.
+                A text is a string, a pair of them, or the path of a file with texts.
             top_k: How many of the likeliest labels each gets.
             batch_size: How many are computed at a time.
             embeddings: Whether each also gets what the model's head is given.
@@ -38,7 +41,7 @@ class _Predicting:
 
 @dataclass
 class Classifier(_Predicting):
-    model: nn.Module | Callable[[Tensor], Tensor]
+    model: nn.Module | Callable[..., Tensor]
     """A module in eval mode, or an exported file's runtime."""
     classes: list[str] | None
     """In the order of the scores. None, like `preprocessing`, after training on your own datasets."""
@@ -56,9 +59,11 @@ class Classifier(_Predicting):
     def members(self) -> list["Classifier"]:  # type: ignore[override]
         return [self]
 
-    def __call__(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: Tensor | Mapping[str, Tensor]) -> Tensor:
         """Returns the logits of a batch that is already preprocessed, or a regression's values."""
         with torch.no_grad(), autocast(self.device, self.precision):
+            if isinstance(inputs, Mapping):
+                return logits_of(self.model(**to_device(inputs, self.device))).float()
             return logits_of(self.model(inputs.to(self.device, memory_format=torch.contiguous_format))).float()
 
     def described(self) -> tuple[list[str], Preprocessor]:
@@ -69,10 +74,11 @@ class Classifier(_Predicting):
             )
         return self.classes, self.preprocessing
 
-    def preprocess(self, image: Any) -> Tensor:
+    def preprocess(self, image: Any) -> Any:
         """Returns one sample as the model takes it. An image is then channels x height x width, and normalised."""
         preprocessor = self.described()[1]
-        return preprocessor.batch(self.modality.prepared(image, [preprocessor]), self.device)[0]
+        batch = preprocessor.batch(self.modality.prepared(image, [preprocessor]), self.device)
+        return tree_map_only(Tensor, lambda rows: rows[0], batch)
 
 
 @dataclass

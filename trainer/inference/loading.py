@@ -9,11 +9,14 @@ import torch
 from torch import nn
 
 from trainer.checkpoint.format import RunRecord
+from trainer.checkpoint.ownership import RECORD
 from trainer.checkpoint.run_folder import RunFolder
 from trainer.checkpoint.sources import RETRY_SECONDS, Choice, Weights, read_weights
 from trainer.checkpoint.weights import load_exactly
 from trainer.config import Config
 from trainer.config.schema import ModelConfig, QuantizeConfig
+from trainer.config.text import names_a_checkpoint
+from trainer.data.formats.hugging_face import may_be_on_the_hub
 from trainer.data.splits.holdout import SplitRecord
 from trainer.data.targets import Target
 from trainer.errors import UserError
@@ -24,6 +27,8 @@ from trainer.modality import load_modality
 from trainer.models.units import in_own_units
 from trainer.quantize import RANGES, simulate_int8
 from trainer.storage import open_store
+
+MODEL_FILES = (".safetensors", ".onnx", ".pt2", ".pt", ".pth")
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,11 @@ class Trained:
         if name != self.trusted_modality:
             check_trusted(self.origin, "data.modality", name)
         return name
+
+    @property
+    def generates(self) -> bool:
+        """Tells whether it is a language model, and no classifier."""
+        return bool(self.weights and self.weights.modality == "text" and not self.weights.classes)
 
     @cached_property
     def exported(self) -> Exported:
@@ -83,13 +93,16 @@ class Trained:
         preprocessing = modality.preprocessor(weights.preprocessing, self.origin) if weights.preprocessing else None
         shape = preprocessing.shape if preprocessing else None
         module = model if isinstance(model, nn.Module) else rebuild(weights, modality, shape, model)
+        is_loaded = module is not model
         if self.ranges and rounding and not hasattr(module, RANGES):
             if not preprocessing:
                 raise UserError(
                     f"{self.origin} is quantized, for inputs of an unknown shape. Pass the model that fit gave."
                 )
             simulate_int8(module.cpu(), torch.zeros(2, *preprocessing.shape), QuantizeConfig(mode="qat"))
-        load_exactly(module, weights)
+            is_loaded = False
+        if not is_loaded:
+            load_exactly(module, weights)
         target = Target(**weights.target or {})
         in_own_units(module.to(device).eval(), target.mean, target.std)
         return Classifier(module, weights.classes, preprocessing, self.origin, modality, device, target=target)
@@ -105,10 +118,22 @@ def with_folds(location: str) -> list[str]:
     return [folder.fold_location(name) for name in folds]
 
 
+def _is_a_checkpoint(location: str, path: Path) -> bool:
+    """Tells a folder of transformers, or a name on the hub, from a run and from a mistyped path to one."""
+    if path.exists():
+        return (path / "config.json").is_file() and not (path / RECORD).exists()
+    is_ours = location.startswith("runs/") or path.suffix.lower() in MODEL_FILES
+    return names_a_checkpoint(location) and may_be_on_the_hub(location) and not is_ours
+
+
 def find_trained(location: str, choice: Choice = "last", config: Config | None = None) -> Trained:
     """`config` has the arguments of a pretrained model, and the modality that the user trusts."""
     path, config = Path(location).expanduser(), config or Config()
     trained = partial(Trained, location, trusted_modality=config.data.modality)
+    if _is_a_checkpoint(location, path):
+        if choice != "last":
+            raise UserError(f"{location} holds one set of weights. For the {choice} ones, name a run's folder.")
+        return trained(load_modality("text").published(config.model.model_copy(update={"name": location}))[0])
     if "://" not in location and not path.is_dir():
         kind, modality = format_of(path), load_modality(config.data.modality)
         is_published = not path.exists() and modality.is_published(location)

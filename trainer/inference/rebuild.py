@@ -32,6 +32,8 @@ def rebuild(
     if is_a_factorys and (model := factory_objects(weights).model) is not None:
         load_exactly(model, weights)
         return model.eval()
+    if (model := modality.trained_model(weights, named)) is not None:
+        return model.eval()
     config, recorded = named or _recorded(weights), weights.model or {}
     shape, known = shape or tuple(weights.input_shape or ()) or None, dict[str, Any](pretrained=False)
     if recorded.get("name") == config.name:

@@ -10,7 +10,7 @@ from torch import Tensor
 from trainer.backend.hardware import runs_bf16
 from trainer.checkpoint.sources import Choice
 from trainer.config import Config, flattened, load_config, updated
-from trainer.config.layers import gather
+from trainer.config.layers import Layer, gather
 from trainer.config.schema import ModelConfig
 from trainer.data.files import FileRecords
 from trainer.data.loader import default_workers
@@ -35,11 +35,11 @@ _BATCH_SIZE = 64
 _OF_THE_SOURCE = (
     *("source", "val", "test", "holdout", "images", "labels", "subset", "encoding", "axes", "fill", "image_dir"),
     *("group", "folds", "fold", "stream", "exclude", "spellings", "numbered_classes", "min_val_classes"),
-    *("split_by", "archives", "decoder", "folders_first"),
+    *("split_by", "archives", "decoder", "folders_first", "mix", "text", "prompt", "response"),
 )
 _OF_ANY_SOURCE = ("dtype", "screen", "max_unreadable", "cache_dir", "cache_mb", "mirror")
 _OF_USE: tuple[str, ...] = ("data.", "model.", "eval.", "task.kind", "backend.", "quantize.", "augment.eval_crop")
-_OF_USE += ("run.retry_seconds", "run.checks")
+_OF_USE += ("run.retry_seconds", "run.checks", "text.")
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,26 @@ class EvalSettings:
     def classifier(self, device: torch.device, precision: str | None = None) -> Classifier:
         """On auto, it computes in the run's own precision, and so gives the logged score."""
         trained, mode, precision = self.trained, self.config.quantize.mode, precision or self.config.backend.precision
+        if mode != "float" and trained.modality_name == "text":
+            raise UserError("quantize.mode is for images. Remove it.")
         if mode == "qat" and not trained.ranges:
             raise UserError(f"{trained.origin} has no int8 ranges to simulate. Set quantize.mode=int8 to calibrate it.")
-        if precision == "auto":
-            precision = trained.record.config["backend.precision"] if trained.record else "fp32"
-            if precision == "bf16" and not runs_bf16(device):
-                log.warning("The run was scored in bf16, which this device lacks. It now computes in fp32.")
-                precision = "fp32"
+        precision = self.precision_on(device, precision)
         if precision != "fp32" and (trained.export or trained.ranges):
             raise UserError(f"{trained.origin} has its own precision. Set backend.precision=auto.")
         rounding = mode != "float" or "quantize.mode" not in self.given
-        return replace(trained.classifier(device, self.model, rounding), precision=precision, tta=self.config.eval.tta)
+        classifier = trained.classifier(device, self.model, rounding)
+        classifier.modality.reading = self.config.data
+        return replace(classifier, precision=precision, tta=self.config.eval.tta)
+
+    def precision_on(self, device: torch.device, asked: str) -> str:
+        if asked != "auto":
+            return asked
+        precision = self.trained.record.config["backend.precision"] if self.trained.record else "fp32"
+        if precision == "bf16" and not runs_bf16(device):
+            log.warning("The run was scored in bf16, which this device lacks. It now computes in fp32.")
+            return "fp32"
+        return precision
 
     def score(self, classifier: Classifier, source: Records, world: World) -> tuple[dict[str, float], Predictions]:
         """Scores by the loop that validates a run. Every process must call this."""
@@ -78,10 +87,10 @@ class EvalSettings:
         predictions = task.predictions(source)
         assert predictions
 
-        def forward(inputs: Tensor) -> Tensor:
+        def forward(inputs: Any) -> Tensor:
             logits = modality.with_tta(classifier, config.eval.tta)(inputs)
             check_logits(logits, len(source.classes), may_have_more=target.kind == "multiclass")
-            progress.advance(len(inputs) * world.processes)
+            progress.advance(len(logits) * world.processes)
             return logits
 
         size = _BATCH_SIZE if config.eval.batch_size == "auto" else config.eval.batch_size
@@ -101,11 +110,11 @@ class EvalSettings:
     @property
     def on_its_own_data(self) -> bool:
         record, data = self.trained.record, self.config.data
-        own = redacted([data.source, data.val])
-        return bool(record and redacted([record.config["data.source"], record.config["data.val"]]) == own)
+        own = redacted([data.source, data.mix, data.val])
+        return bool(record and redacted([record.config.get(f"data.{key}") for key in ("source", "mix", "val")]) == own)
 
 
-def eval_settings(location: str | None, layers: Sequence[str], choice: Choice) -> EvalSettings:
+def eval_settings(location: str | None, layers: Sequence[Layer], choice: Choice) -> EvalSettings:
     given, own = gather(layers), load_config(layers)
     if idle := [key for key, s in given.items() if s.origin == "the command line" and not key.startswith(_OF_USE)]:
         raise UserError(f"{idle[0]} applies to training alone. Remove it.")
@@ -120,7 +129,9 @@ def eval_settings(location: str | None, layers: Sequence[str], choice: Choice) -
         raise UserError("An exported file has its preprocessing fixed. Remove the keys that would change it.")
     inherited = {key: value for key, value in _inherited(trained, own).items() if key not in given}
     config = updated(own, inherited | {"data.modality": trained.modality_name})
-    lacks_classes = trained.weights and trained.weights.preprocessing and not trained.weights.classes
+    lacks_classes = (
+        trained.weights and trained.weights.preprocessing and not (trained.weights.classes or trained.generates)
+    )
     if trained.weights and lacks_classes and (config.data.source or isinstance(config.data.numbered_classes, tuple)):
         trained = replace(trained, weights=replace(trained.weights, classes=_classes_for(location, config, modality)))
     return EvalSettings(trained, config, frozenset(given))
@@ -152,7 +163,7 @@ def _inherited(trained: Trained, own: Config) -> dict[str, Any]:
     if not trained.record:
         return {}
     recorded = flattened(updated(Config(), trained.record.config))
-    same_source = redacted(own.data.source) in (None, redacted(recorded["data.source"]))
+    same_source = redacted(own.data.origin) in (None, redacted(recorded["data.source"]))
     keys = [f"data.{key}" for key in _OF_ANY_SOURCE + (_OF_THE_SOURCE if same_source else ())]
     size, keys = recorded["eval.batch_size"], keys + ["run.checks"] * same_source
     if own.data.val:  # it takes the place of the fold

@@ -1,4 +1,4 @@
-"""The labelled samples that a trained model is scored or calibrated on."""
+"""The samples that a trained model is scored or calibrated on."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from trainer.config.data import DataConfig
 from trainer.data.labels.kinds import unknown_classes
 from trainer.data.locations import open_location
-from trainer.data.reading import Reading
+from trainer.data.reading import Formats, Reading
 from trainer.data.records import Records, Split
 from trainer.data.splits.holdout import UNKNOWN_HOLDOUT, SplitRecord
 from trainer.data.splits.opening import HOLDOUT, open_splits, screening_of
@@ -26,15 +26,28 @@ _IN_PLACE_OF: dict[Split, tuple[Split, ...]] = {
 def open_split(settings: EvalSettings, split: Split, classifier: Classifier) -> Records:
     """Returns the split, with its labels numbered as the model's classes are."""
     classes, preprocessing = classifier.described()
+    formats = classifier.modality.formats(settings.config, "scoring", preprocessing.model_dump())
+    aliases = settings.trained.aliases
+    _renumber(
+        source := split_to_score(settings, split, formats, classifier.target.kind, (*classes, *aliases)),
+        classes,
+        aliases,
+    )
+    return source
+
+
+def split_to_score(
+    settings: EvalSettings, split: Split, formats: Formats, kind: str = "auto", classes: tuple[str, ...] = ()
+) -> Records:
+    """Returns the run's own split, or that of the data which the user has named."""
     config, record = settings.config, settings.trained.record
-    data, known, aliases = config.data, settings.trained.split, settings.trained.aliases
-    formats = classifier.modality.formats(config, "scoring", preprocessing.model_dump())
-    own: dict[str, Any] = {"kind": classifier.target.kind, "local_processes": placement().local_processes}
+    data, known = config.data, settings.trained.split
+    own: dict[str, Any] = {"kind": kind, "local_processes": placement().local_processes}
     named = getattr(data, split, None) if f"data.{split}" in settings.given else None
     named = None if named in (HOLDOUT, "auto") else named
-    if not (named or data.source):
+    if not (named or data.origin):
         raise UserError(f"{settings.trained.origin} does not say where its data is. Set data.source.")
-    if not named and (settings.on_its_own_data or data.val == HOLDOUT):
+    if not named and (settings.on_its_own_data or data.val == HOLDOUT or data.mix):
         splits = open_splits(config, formats, known, **own)
         if (source := splits.sources.get(split)) is None:
             raise UserError(f"The run has no {split} split. Set data.{split} to some labelled samples.")
@@ -47,7 +60,7 @@ def open_split(settings: EvalSettings, split: Split, classifier: Classifier) -> 
             log.warning(f"The {split} data has changed since the run, so the metrics may differ from its own.")
     else:
         location = str(named or data.source)
-        reading = Reading.of(config, formats, known=(*classes, *aliases), **own)
+        reading = Reading.of(config, formats, known=classes, **own)
         found = open_location(location, f"data.{split if named else 'source'}", reading)
         if (present := next((name for name in _IN_PLACE_OF[split] if name in found), None)) is None:
             raise UserError(f"{location} has no {split} split. Set data.source to a set with training samples.")
@@ -57,7 +70,6 @@ def open_split(settings: EvalSettings, split: Split, classifier: Classifier) -> 
             source = _as_the_run_split_it(source, split, known, data)
         if known and split != "train":
             known.warn_of_training_samples(source)
-    _renumber(source, classes, aliases)
     return source
 
 

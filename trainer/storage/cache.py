@@ -1,4 +1,4 @@
-"""The node's cache holds downloads, copies from object stores, and what is known of each image.
+"""The node's cache holds downloads, copies from object stores, tokens, and what is known of each image.
 
 `data.cache_dir` may hold other people's files, under any name. So the cache writes only into entries, which are
 folders named KIND/HASH with a marker inside, and it removes only what `written_in` finds there.
@@ -29,6 +29,8 @@ _WRITTEN = {
     "unpacked": rf"({_HASH}|draft)(\.evicted)?/",
     "s3": r"\.fetched\.jsonl|\.draft-[0-9a-f]{32}|.+/",
     "arrow": r".+\.lock|.+/",
+    "tokens": r"(tokens|rows)\.bin|\.?facts\.json(\.draft)?",
+    "models": r"(model|draft)(\.evicted)?/",
     SHARDS: rf"{_HASH}\.(tar|draft)|\.used",
 }
 KINDS = tuple(_WRITTEN)

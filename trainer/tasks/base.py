@@ -57,6 +57,10 @@ class Task(ABC):
     sums: Collection[str] = ()  # the losses that are sums, and no means
     count_origin: Literal["known", "assumed", "given"] = "known"  # the other two are measured before step 1
     phase = ""  # the name of its optimizer, where a step has several
+    borrowed: Collection[str] = ()  # the frozen tensors that the run does not store, as it can build them again
+    base_digest: str | None = None  # of the checkpoint that the model was built from
+    may_generate = True  # an evaluation may call `generate`, in code of the user's
+    has_answers = False
     spans_batch = False  # its loss is `whole_loss`, and its outputs have a row for each sample
 
     def forward(self, model: Forward, batch: Batch) -> Any:
@@ -87,6 +91,10 @@ class Task(ABC):
         """Returns what collects an answer for each of these samples, if the task has such answers."""
         return None
 
+    def answers(self, model: Forward) -> list[tuple[str, str]]:
+        """Returns a few prompts with the model's answers, for the report. Every process must call this."""
+        return []
+
     def whole_loss(self, outputs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Any]]:
         """Returns the loss and the training metrics of a whole step's outputs, if the task spans the batch."""
         raise NotImplementedError
@@ -106,7 +114,7 @@ class Task(ABC):
 
     def fingerprints(self) -> dict[str, str]:
         """Returns a digest of each frozen module that no checkpoint holds, for a resume to compare."""
-        return {}
+        return {"base": self.base_digest} if self.base_digest else {}
 
     @property
     def core(self) -> "Task":

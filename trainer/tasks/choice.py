@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -59,7 +59,7 @@ def supervised_task(request: TaskRequest) -> Supervised:
             "Training needs a loss from the model, or a column named labels."
         )
     _check(config, loss, request.count)
-    target = data.target or Target(kind="multiclass" if config.task.kind == "auto" else config.task.kind)
+    target = data.target or Target(kind="multiclass" if config.task.kind == "auto" else cast("Kind", config.task.kind))
     if data.target and data.classes:
         check_logits(request.outputs, len(data.classes), may_have_more=target.kind == "multiclass")
     if loss == "model":

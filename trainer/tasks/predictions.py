@@ -75,7 +75,7 @@ class Predictions:
         return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1).numpy()
 
     def summary(self, step: int) -> Validation:
-        return self.scored.summary(step, self._picture)
+        return self.scored.summary(step, self._picture, lambda index: self._samples.excerpt(int(self._rows[index])))
 
     def evenly_spaced_examples(self) -> list[Example]:
         indices = np.unique(np.linspace(0, len(self._rows) - 1, _SAMPLES).astype(int)).tolist()

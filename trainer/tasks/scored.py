@@ -67,8 +67,8 @@ class Scored:
             found[name] = {key: None if value is None or math.isnan(value) else value for key, value in own.items()}
         return found
 
-    def summary(self, step: int, picture: Callable[[int], str]) -> Validation:
-        """`picture` gives a sample's thumbnail."""
+    def summary(self, step: int, picture: Callable[[int], str], text: Callable[[int], str]) -> Validation:
+        """`picture` gives a sample's thumbnail, and `text` its start."""
         is_wrong = np.ones(len(self.names), bool)
         if self.target.kind != "regression":
             is_wrong = self.best != self.labels if self.labels.ndim == 1 else ((self.scores > 0) != self.labels).any(1)
@@ -84,11 +84,12 @@ class Scored:
             confusion=self.confusion(),
             per_class={} if self.labels.ndim == 1 else self.per_class(),
             points={name: points[:, number].tolist() for number, name in enumerate(plotted)},
-            mistakes=[self.example(index, picture(index)) for index in worst.tolist()],
+            mistakes=[self.example(index, picture(index), text(index)) for index in worst.tolist()],
         )
 
-    def example(self, index: int, picture: str) -> Example:
+    def example(self, index: int, picture: str, text: str = "") -> Example:
         own: dict[str, Any] = {"name": self.names[index].encode(errors="replace").decode(), "picture": picture}
+        own["text"] = text
         own["loss"] = float(np.nan_to_num(self.losses[index]))
         if self.target.kind == "multiclass":
             label, best, share = int(self.labels[index]), int(self.best[index]), float(self.probability[index])

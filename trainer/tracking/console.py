@@ -16,6 +16,7 @@ from trainer.config.plan import Plan
 from trainer.utils import log
 
 _SECONDS_BETWEEN_LINES = 2.0
+_SHARES = ("top1", "top5", "token_accuracy")
 
 
 class ConsoleProgress:
@@ -76,4 +77,4 @@ class ConsoleProgress:
 def format_metrics(row: Mapping[str, Any], prefix: str) -> str:
     scores = {key.removeprefix(prefix): value for key, value in row.items() if key.startswith(prefix)}
     scores = {name: value for name, value in scores.items() if name.rpartition("/")[2] != "samples"}
-    return "  ".join(f"{name} {value:{'.1%' if name in ('top1', 'top5') else '.4g'}}" for name, value in scores.items())
+    return "  ".join(f"{name} {value:{'.1%' if name in _SHARES else '.4g'}}" for name, value in scores.items())

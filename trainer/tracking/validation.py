@@ -20,6 +20,13 @@ class Example(BaseModel):
     probability: float | None = None
     loss: float | None = None
     picture: str = Field(pattern=r"^[A-Za-z0-9+/=]*$")  # a JPEG in base64; empty if the file is gone
+    text: str = ""  # the start of a sample that is a text
+
+
+class Answer(BaseModel):
+    prompt: str
+    before: str
+    after: str
 
 
 class Validation(BaseModel):
@@ -31,6 +38,7 @@ class Validation(BaseModel):
     samples: int = 0
     per_class: dict[str, dict[str, Any]] = {}  # where no confusion matrix gives it
     points: dict[str, list[tuple[float, float]]] = {}  # some of a regression's true and predicted values
+    answers: list[Answer] = []  # a language model's
 
 
 def class_name(classes: Sequence[str], number: int | str) -> str:

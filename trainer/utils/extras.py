@@ -11,6 +11,7 @@ EXTRAS = {
     "nasbench": ("google_crc32c",),
     "plots": ("matplotlib",),
     "science": ("h5py", "imagecodecs", "netCDF4", "tifffile"),
+    "text": ("transformers", "peft", "datasets", "pyarrow"),
 }
 
 

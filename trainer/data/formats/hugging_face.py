@@ -66,7 +66,7 @@ def open_split(builder: str, shards: list[Path], config: Reading) -> Records:
     folder = entry_folder(config, "arrow", f"{shards[0].resolve()} {len(shards)}")
     with locked_cache(folder), _datasets(f"{where} cannot be read as {builder}", advice) as datasets:
         for shard in shards:
-            (_check_parquet if builder == "parquet" else check_whole)(shard)
+            (check_parquet if builder == "parquet" else check_whole)(shard)
 
         def load(own: Iterable[Path]) -> Any:
             # The library keeps its Arrow copy until a file's time of change moves.
@@ -75,16 +75,17 @@ def open_split(builder: str, shards: list[Path], config: Reading) -> Records:
 
         # It would give every shard the first one's list of classes.
         is_one = builder != "parquet" or config.has_plain_archives
-        parts = [load(shards)] if is_one else [load(own) for _, own in groupby(shards, _class_lists)]
+        parts = [load(shards)] if is_one else [load(own) for _, own in groupby(shards, class_lists)]
         from trainer.data.formats.arrow_columns import with_one_class_list
 
         dataset = parts[0] if len(parts) == 1 else with_one_class_list(parts)
-    return _open_dataset(dataset, where, shards[0].parent, config)
+    return config.formats.from_dataset(dataset, where, shards[0].parent, config)
 
 
-def _class_lists(path: Path) -> dict[str, list[str]]:
+def class_lists(path: Path) -> dict[str, list[str]]:
     from pyarrow import parquet
 
+    check_parquet(path)
     return declared_classes(parquet.read_schema(path))
 
 
@@ -95,7 +96,7 @@ def declared_classes(schema: Any) -> dict[str, list[str]]:
     return {name: one["names"] for name, one in items.items() if one.get("_type") == "ClassLabel"}
 
 
-def _check_parquet(path: Path) -> None:
+def check_parquet(path: Path) -> None:
     from pyarrow import parquet
 
     try:
@@ -123,14 +124,9 @@ def _by_split(loaded: dict[str, Any], where: str, folder: Path, config: Reading)
     if unused := [name for name in loaded if name not in chosen.values()]:
         log.warning(f"These splits of {where} are left out: {some_of(unused)}.")
     return {
-        split: partial(_open_dataset, loaded[name], f"{where}:{name}", folder, config) for split, name in chosen.items()
+        split: partial(config.formats.from_dataset, loaded[name], f"{where}:{name}", folder, config)
+        for split, name in chosen.items()
     }
-
-
-def _open_dataset(dataset: Any, where: str, folder: Path, config: Reading) -> Records:
-    from trainer.data.formats.arrow_columns import records_from_columns
-
-    return records_from_columns(dataset, where, folder, config)
 
 
 @contextmanager

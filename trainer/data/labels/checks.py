@@ -21,7 +21,7 @@ _AS_CLASSES = "If they are the classes, set task.kind=multiclass."
 
 
 def check_training_labels(train: Records, config: Config) -> None:
-    location, counts = config.data.source, train.counts()
+    location, counts = config.data.origin, train.counts()
     if train.kind == "regression":
         spans = np.ones(1) if train.is_streamed else np.ptp(train.labels, axis=0)
         if constant := [train.classes[column] for column in np.flatnonzero(spans == 0)]:
@@ -38,7 +38,7 @@ def check_training_labels(train: Records, config: Config) -> None:
         log.warning(f"These classes have no training sample: {some_of(absent)}.")
     if not config.run.checks or (train.kind == "multiclass" and train.classes_declared):
         return
-    if train.kind == "multiclass" and config.task.kind == "auto" and (doubt := _doubt(train, counts)):
+    if train.kind == "multiclass" and config.task.label_kind == "auto" and (doubt := _doubt(train, counts)):
         raise UserError(f"The labels of {location} {doubt} {_AS_CLASSES}")
     if config.data.spellings == "auto" and (names := alike(train.classes)):
         raise UserError(

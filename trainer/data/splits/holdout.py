@@ -61,7 +61,8 @@ class SplitRecord(BaseModel):
         if not np.isin(digests, _decoded(self.trained)).any():
             return None
         known = _decoded(self.held_out)
-        if source.kind == "multiclass" and (is_new := ~np.isin(source.classes, self.classes)[source.labels]).any():
+        has_classes = source.kind == "multiclass" and source.has_labels
+        if has_classes and (is_new := ~np.isin(source.classes, self.classes)[source.labels]).any():
             is_new &= ~np.isin(digests, _decoded(self.trained))
             known = np.concatenate([known, digests[drawn_holdout(source, self.share, as_given) & is_new]])
         if not (held := np.isin(digests, known)).any():
@@ -94,7 +95,8 @@ def hold_out(
         listed = source.listed(config)
         held = _held(listed, config, fold, title, earlier)
         held_out = _encoded(listed.digests(np.flatnonzero(held)))
-        if fold is None and listed.kind == "multiclass":  # folds are exempt, because together they score every sample
+        # Folds are exempt, because together they score every sample.
+        if fold is None and listed.kind == "multiclass" and listed.has_labels:
             trained, validated = (len(np.unique(listed.labels[marks])) for marks in (~held, held))
             check_validation_classes(trained, validated, config, is_held_out=True)
         if (distinct := len(_decoded(held_out))) < min(FEW_TO_VALIDATE, held.sum()):
@@ -140,7 +142,8 @@ def _held(source: Records, config: DataConfig, fold: str | None, title: str, ear
         return held if config.split_by == "position" or is_given else _without_leaks(source, held, units, earlier)
     if fold is None and not (drawn := drawn_holdout(source, config.holdout, units)).any():
         raise UserError(
-            "No class has a sample to spare for validation, as copies and groups stay on one side. "
+            f"{'No class has a' if source.has_labels else 'There is no'} sample to spare for validation, "
+            "as copies and groups stay on one side. "
             "Give data.val, or set data.holdout=0."
         )
     if earlier and config.split_by == "content":

@@ -20,15 +20,18 @@ def module_of_splits(
     """`fields` are the modality's own: a description, the preprocessing, and any others of `kind`."""
     train, lazy = splits.train, [split for split, records in splits.sources.items() if records.is_lazy]
     resolved = {"data.screen": splits.screening, "data.stream": train.is_streamed} | fields.pop("resolved", {})
+    if "sampler" not in fields:
+        fields["sampler"] = (
+            train.sampler(config) if train.is_streamed else make_sampler(config, len(train), train.labels)
+        )
     return kind(
         train=loaders["train"],
         val=loaders.get("val"),
         test=loaders.get("test"),
-        val_samples=splits.sources.get("val"),
-        classes=train.classes,
-        labels=train.labels,
-        target=Target(kind=train.kind, separator=train.separator),
-        sampler=train.sampler(config) if train.is_streamed else make_sampler(config, len(train), train.labels),
+        val_samples=splits.sources.get("val") if train.has_labels else None,
+        classes=train.classes or None,
+        labels=train.labels if train.has_labels else None,
+        target=Target(kind=train.kind, separator=train.separator) if train.has_labels else None,
         lazy={split: LazySplit(loaders[split].unreadable, splits.still_allowed(split, config.data)) for split in lazy},
         left_out=splits.left_out(),
         split=splits.record.model_dump(),

@@ -12,7 +12,7 @@ from trainer.data.files import FileRecords
 from trainer.data.labels.checks import check_no_placeholder, check_training_labels, check_validation_classes
 from trainer.data.labels.kinds import as_kind, unknown_classes
 from trainer.data.labels.spellings import unify_spellings
-from trainer.data.locations import open_location
+from trainer.data.locations import open_location, open_mix
 from trainer.data.reading import Formats, Reading
 from trainer.data.records import Records, Split, UnlabelledError
 from trainer.data.splits.holdout import SplitRecord, hold_out
@@ -72,7 +72,7 @@ def open_splits(config: Config, formats: Formats, earlier: SplitRecord | None = 
     """
     reading, splits = Reading.of(config, formats, **settings), Splits[Any]()
     indexes = earlier.shards if earlier else None
-    found = open_location(str(reading.source), "data.source", reading, indexes)
+    found = open_mix(reading) if reading.mix else open_location(str(reading.source), "data.source", reading, indexes)
     if "train" not in found:
         raise UserError(
             f"{reading.source} has a validation or test split, but no training split. Add `train` beside it."
@@ -93,7 +93,8 @@ def open_splits(config: Config, formats: Formats, earlier: SplitRecord | None = 
         return next((there[split] for split in wanted if split in there), None) or there["train"]
 
     add("train", found.pop("train"))
-    check_training_labels(splits.train, config)
+    if splits.train.has_labels:
+        check_training_labels(splits.train, config)
     if not splits.train.is_streamed:  # a stream's columns are read with its hold-out
         check_columns(splits.train, reading)
     elif reading.group_column and reading.val != HOLDOUT and (reading.val or found):
@@ -140,9 +141,9 @@ def _add(splits: Splits[Any], split: Split, records: Records, reading: Reading, 
     else:
         unify_spellings(records, reading, known)
     if reading.checks:
-        check_no_placeholder(records, str(reading.source) if split == "train" else f"The {split} split", known)
+        check_no_placeholder(records, str(reading.origin) if split == "train" else f"The {split} split", known)
     records, splits.unreadable[split] = reading.formats.prepare(split, records, splits.screening, reading)
-    if split != "train":
+    if split != "train" and splits.train.has_labels:
         _match(records, splits.train, split)
     splits.sources[split] = splits.opened[split] = records
 
@@ -184,7 +185,13 @@ def _hold_out(splits: Splits[Any], settings: DataConfig, earlier: SplitRecord | 
 def _check_validation(splits: Splits[Any], settings: DataConfig) -> None:
     train, val = splits.train, splits.sources.get("val")
     # A handful of samples is a trial of the set-up, which is warned of and which no one takes for a score.
-    if val is None or splits.is_held_out or train.kind != "multiclass" or len(val) <= _A_HANDFUL:
+    if (
+        val is None
+        or splits.is_held_out
+        or len(val) <= _A_HANDFUL
+        or train.kind != "multiclass"
+        or not train.has_labels
+    ):
         return
     trained = len(train.classes) if train.is_streamed else np.count_nonzero(train.counts())
     validated = val.classes_present if isinstance(val, StreamedRecords) else np.count_nonzero(val.counts())

@@ -58,7 +58,7 @@ def count_overlap(splits: Splits[Any], config: DataConfig, earlier: SplitRecord 
 
 def _shared_names(train: Records, other: Records, config: DataConfig, is_screened: bool) -> list[str] | None:
     """Returns their names, or None for a stream or a large array file. Only `data.screen=true` reads those for it."""
-    is_array = not isinstance(train, FileRecords)
+    is_array = not isinstance(train, FileRecords) and not train.knows_digests
     if train.is_streamed or other.is_streamed:
         if not is_screened:
             return None

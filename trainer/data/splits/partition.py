@@ -105,7 +105,10 @@ def drawn_holdout(source: Records, share: float, units: Units) -> np.ndarray:
     own = strata(source)[units.leaders]
     shuffled, held = permutation(derive(0, Stream.HOLDOUT), len(own)), np.zeros(len(own), dtype=bool)
     by_class = shuffled[np.argsort(own[shuffled], kind="stable")]
+    sizes = np.bincount(units.first)[units.leaders]
     for members in np.split(by_class, np.cumsum(np.bincount(own))[:-1]):
+        if not source.has_labels:  # a greeting that opens a third of all conversations must not be the hold-out
+            members = members[np.argsort(sizes[members] > share * len(source), kind="stable")]
         if len(members) > 1:
             held[members[: min(max(1, round(share * len(members))), len(members) - 1)]] = True
     return units.spread(held)
@@ -168,7 +171,7 @@ def _drawn_folds(source: Records, count: int, units: Units) -> np.ndarray:
 def check_columns(source: Records, config: DataConfig) -> None:
     for key, name in config.other_columns.items():
         if key not in source.columns:
-            raise UserError(f"data.{key} is {name}, and {config.source} has no such column. Name one of its table.")
+            raise UserError(f"data.{key} is {name}, and {config.origin} has no such column. Name one of its table.")
         if key in source.columns and len(gaps := np.flatnonzero(np.isin(source.columns[key], ("", "None", "nan")))):
             raise UserError(
                 f"{source.name(gaps[0])} has nothing in the column {name}, as {len(gaps):,} in all. Fill it in."

@@ -35,6 +35,8 @@ _HEADLINES = {
     "steps": ("steps", "{:,}"),
     "parameters": ("parameters", "{:,}"),
     "val_perplexity": ("perplexity", "{:,.2f}"),
+    "val_token_accuracy": ("token accuracy", "{:.2%}"),
+    "val_margin": ("margin", "{:.4f}"),
     **{f"{unit}_per_second": (f"{unit}/s", "{:,.0f}") for unit in ("images", "samples", "tokens")},
     **{key: (key, "{}") for key in ("strategy", "processes", "precision", "device")},
 }

@@ -1,0 +1,1 @@
+"""Text: files as rows, rows as tokens, and the models and tasks that learn from them."""

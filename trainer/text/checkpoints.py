@@ -1,0 +1,172 @@
+"""A checkpoint of transformers as a folder on this machine: finding it, naming it, and reading its description."""
+
+import base64
+import hashlib
+import json
+import re
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainer.config.keys import did_you_mean
+from trainer.errors import TrainerError, UserError, is_out_of_memory
+from trainer.utils.extras import require
+
+_DESCRIPTION = ("*config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja")
+_WEIGHTS = (
+    ("model*.safetensors", "model.safetensors.index.json"),
+    ("pytorch_model*.bin", "pytorch_model.bin.index.json"),
+)
+
+
+class Description(NamedTuple):
+    """All of a checkpoint but its weights."""
+
+    config: Any
+    tokenizer: Any
+    generation: Any  # None where the checkpoint has no settings for it
+
+    def save(self, folder: Path) -> None:
+        for part in filter(lambda part: part is not None, self[:2]):
+            part.save_pretrained(folder)
+        if self.generation is not None:  # its own save refuses settings that published checkpoints have
+            self.generation.to_json_file(folder / "generation_config.json")
+
+    def packed(self) -> str:
+        """Returns its files as one text, which goes wherever a run's weights go."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(Path(folder))
+            files = {path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.j*"))}
+        return base64.b64encode(zlib.compress(json.dumps(files).encode())).decode()
+
+
+def unpacked(packed: str) -> Description:
+    with tempfile.TemporaryDirectory() as folder, explaining("The run's tokenizer and config cannot be read"):
+        for name, content in json.loads(zlib.decompress(base64.b64decode(packed))).items():
+            Path(folder, Path(name).name).write_text(content, "utf-8")
+        return Checkpoint("the run", None, Path(folder)).describe({})
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # by which it is found again
+    revision: str | None  # its commit, if it is from the hub
+    folder: Path
+    known_digest: str | None = None
+
+    @property
+    def weights(self) -> list[Path]:
+        return next(filter(None, (sorted(self.folder.glob(pattern)) for pattern, _ in _WEIGHTS)), [])
+
+    @cached_property
+    def digest(self) -> str:
+        """Returns a SHA-256 over those of its config and its files of weights."""
+        return self.known_digest or _digest([self.folder / "config.json", *self.weights])
+
+    @property
+    def config_digest(self) -> str:
+        return _digest([self.folder / "config.json"])
+
+    def describe(self, args: Mapping[str, Any]) -> Description:
+        """`args` take the place of entries of its config. No code of the checkpoint's own is run."""
+        import transformers
+
+        with explaining(f"transformers cannot read {self.name}"):
+            config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            entries = config.to_dict()
+            for name in args.keys() - entries.keys():
+                raise UserError(
+                    f"model.args has {name}, which the config of {self.name} lacks.{did_you_mean(name, entries)}"
+                )
+            if args:  # such as the size of a head, which follows from others unless the file gives it
+                config = type(config).from_dict(json.loads((self.folder / "config.json").read_bytes()) | dict(args))
+            if not any(any(self.folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model")):
+                raise UserError(f"{self.name} has no tokenizer. Save one into it with tokenizer.save_pretrained.")
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            has_generation = (self.folder / "generation_config.json").is_file()
+            generation = transformers.GenerationConfig.from_pretrained(self.folder) if has_generation else None
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise UserError(
+                f"The tokenizer of {self.name} does not say where its tokens begin. Give it a tokenizer.json."
+            )
+        return Description(config, tokenizer, generation)
+
+
+def _digest(files: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        if re.fullmatch(
+            "[0-9a-f]{64}", blob := path.resolve().name
+        ):  # the hub's cache names a large file by its digest
+            digest.update(blob.encode())
+            continue
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").hexdigest().encode())
+    return digest.hexdigest()
+
+
+def find_checkpoint(name: str, revision: str | None, with_weights: bool) -> Checkpoint:
+    """Takes a folder, or a name on the hub. Only what is needed is downloaded."""
+    require("Text", "transformers", "peft", "pyarrow")
+    if (path := Path(name).expanduser()).is_dir():
+        if revision:
+            raise UserError(f"model.revision is for a name on the hub, and {name} is a folder. Remove it.")
+        found = Checkpoint(str(path.absolute()), None, path)
+    elif re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) and not (path.parent.name and path.parent.is_dir()):
+        found = _from_the_hub(name, revision, with_weights)
+    else:
+        raise UserError(
+            f"There is no folder {name}. Set model.name to a checkpoint's folder, or to its name on the hub."
+        )
+    if not (found.folder / "config.json").is_file():
+        is_adapter = (found.folder / "adapter_config.json").is_file()
+        fix = (
+            "It is an adapter: merge it into its base first."
+            if is_adapter
+            else "For a run's folder, set model.weights."
+        )
+        raise UserError(f"{name} has no config.json, and so is no checkpoint of transformers. {fix}")
+    if with_weights and not found.weights:
+        raise UserError(f"{name} has no weights. To start from its config alone, set model.pretrained=false.")
+    return found
+
+
+def _from_the_hub(name: str, revision: str | None, with_weights: bool) -> Checkpoint:
+    from huggingface_hub import snapshot_download
+
+    def fetched(patterns: tuple[str, ...], revision: str | None) -> Checkpoint:
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"))
+        return Checkpoint(name, folder.name, folder)
+
+    problem = f"{name} is no folder here, and Hugging Face cannot give it"
+    with explaining(problem, "Check model.name, model.revision, the network and HF_TOKEN."):
+        found = fetched(_DESCRIPTION, revision)
+        for patterns in _WEIGHTS if with_weights else ():
+            if fetched(patterns, found.revision).weights:
+                break
+    return found
+
+
+@contextmanager
+def explaining(problem: str, advice: str = "Check the checkpoint's files, and upgrade transformers.") -> Iterator[None]:
+    """Spans calls of transformers, which then print nothing, and fail with one message."""
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # the hub's client, safetensors and each model have their own
+        if isinstance(error, TrainerError) or is_out_of_memory(error):
+            raise
+        raise UserError(f"{problem}: {' '.join(str(error).split())[:400].rstrip('.')}. {advice}") from None
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
