@@ -87,7 +87,7 @@ def fit(
     trained, own = result.model.state_dict(), given.state_dict()
     given.load_state_dict({name: trained[name] for name in own})
     # Quantized training has added its ranges to the other processes' copy, and not to this one.
-    return replace(result, model=given) if trained.keys() == own.keys() else result
+    return replace(result, _model=given) if trained.keys() == own.keys() else result
 
 
 def evaluate(

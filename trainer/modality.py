@@ -59,7 +59,7 @@ class Modality(ABC):
     noun = "samples"  # what messages call them
     named_by = "path"  # the title of the column that names a sample among predictions
     reading = DataConfig()  # says how the files that `predict` is given are read
-    builds_from_weights = False  # `new_model` loads `model.weights` itself
+    builds_from_weights = False  # `new_model` takes `model.weights` itself, and leaves the matrices in their files
 
     @abstractmethod
     def formats(self, config: Config, purpose: Purpose, recorded: dict[str, Any] | None = None) -> Formats:

@@ -135,7 +135,7 @@ def test_a_loss_across_samples_is_the_same_run_on_several_processes():
 
 
 def test_where_memory_would_change_the_run_it_is_refused_with_the_size_that_fits(monkeypatch):
-    monkeypatch.setattr(batch_size, "usable_memory", lambda: batch_size._LIBRARIES + 4000)
+    monkeypatch.setattr(batch_size, "usable_memory", lambda: batch_size.LIBRARIES + 4000)
     with pytest.raises(UserError, match=r"would be another run.*train\.micro_batch_size=\d"):
         fitted(with_norm)
     assert fitted(plain).config.train.micro_batch_size < 12

@@ -1,18 +1,26 @@
 """Where tensors are, and when the host waits, on an accelerator made in Python. It says nothing of CUDA itself."""
 
+import pickle
+from collections import UserDict
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import trainer
 from support.groups import Group
 from support.nets import Net
 from support.runs import config_for, cut_at, difference, summary
+from trainer.backend.exact.kernels import deterministic_kernels
 from trainer.tracking.reporter import Reporter
+from trainer.utils.pickling import dumps
 
 if not hasattr(torch._C, "_acc"):
     pytest.skip("needs torch 2.10, for a device in Python", allow_module_level=True)
-from support import simulated, steps
+from support import simulated, steps, text
 
 AUGMENT = ["augment.color_jitter=0.4", "augment.lighting=0.1", "augment.cutout=3", "augment.erase=0.5"]
 AUGMENT += ["augment.mixup=0.4", "augment.cutmix=1", "augment.sizes=[8,12]"]
@@ -127,3 +135,101 @@ def test_a_step_of_your_own_is_that_of_the_cpu(groups, kind, strategy, processes
 
     folder = groups[processes].run(work)
     assert summary(folder)["device"] == "sim" and difference(folder, steps.plain_loop(steps.made(kind))[0]) < 2e-6
+
+
+@pytest.mark.parametrize("recipe", ["sft", "dpo lora"])
+def test_a_language_model_takes_its_steps_without_a_wait_and_they_are_those_of_the_cpu(groups, recipe):
+    named = [f"model.name={text.checkpoint('tiny')}", f"data.source={text.write_rows('a.jsonl', text.pairs(60))}"]
+    config = [*recipe.split(), *named, "train.steps=5", "log.every_steps=5", "optim.name=sgd", "backend.precision=fp32"]
+    folder, waits = groups[1].run(lambda: watched(config, "run.dir=there"))
+    assert waits == [] and difference(folder, trainer.fit(config).dir) < 1e-5
+
+
+class Boxes:
+    def __init__(self, corners):
+        self.corners = corners
+
+    def to(self, device):
+        return Boxes(self.corners.to(device))
+
+
+class OnlyOnTheDevice(nn.Module):
+    """It takes the batches of a detector and of an RNN, and has a kernel that the host lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(2, 3)
+
+    def forward(self, packed, labels, boxes):
+        assert packed.data.device.type == "sim" and packed.batch_sizes.is_cpu
+        return self.linear(packed.data + labels["areas"] + boxes.corners)
+
+
+def _collated(samples):
+    values = torch.stack([one for one, _ in samples])
+    inputs = nn.utils.rnn.pack_sequence(list(values[:, None])), UserDict(areas=values), Boxes(values)
+    return inputs, torch.tensor([label for _, label in samples])
+
+
+def test_set_up_runs_on_the_device_with_all_that_a_batch_and_a_loss_hold(groups):
+    def work():
+        samples, model = [(torch.randn(2), at % 3) for at in range(16)], OnlyOnTheDevice()
+        loss = partial(nn.functional.cross_entropy, weight=torch.tensor([1.0, 2, 3]))
+        objects = {"model": model, "train_data": samples, "val_data": samples, "collate": _collated, "loss": loss}
+        found = trainer.fit("train.steps=2", "train.batch_size=8", "backend/exact", "optim.name=adagrad", **objects)
+        return found.summary["val_loss"] > 0, model.linear.weight.device.type
+
+    assert groups[1].run(work) == (True, "cpu")
+
+
+def test_a_regression_runs_on_the_device(groups):
+    np.savez(
+        "values.npz",
+        images=np.random.default_rng(0).integers(0, 255, (40, 8, 8), np.uint8),
+        labels=np.linspace(0.1, 9, 40),
+    )
+    config = "data.source=values.npz", "model.name=mlp", "train.steps=2", "train.batch_size=8", "optim.lr=0.001"
+    assert difference(groups[1].run(lambda: trainer.fit(config, "run.dir=there").dir), trainer.fit(config).dir) < 1e-5
+
+
+def test_other_processes_are_sent_a_model_on_the_host(groups):
+    def work():
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2)).to("sim")
+        model[2].weight = model[0].weight
+        sent = pickle.loads(dumps(model))
+        return (
+            {one.device.type for one in sent.state_dict().values()},
+            sent[2].weight is sent[0].weight,
+            sent[0].weight.requires_grad,
+        )
+
+    assert groups[1].run(work) == ({"cpu"}, True, True)
+
+
+def test_the_stand_ins_for_kernels_that_cannot_repeat_give_the_hosts_values(groups):
+    def values(device):
+        torch.manual_seed(0)
+        maps, functional = torch.randn(2, 3, 5, 5, requires_grad=True), nn.functional
+        own, grid, labels = maps.to(device), torch.rand(2, 4, 4, 2).to(device), torch.randint(3, (2, 5, 5)).to(device)
+        found = [
+            functional.adaptive_avg_pool2d(own, 2),
+            functional.adaptive_avg_pool2d(own, (1, 1)),
+            functional.adaptive_max_pool2d(own, 3),
+        ]
+        found += [
+            functional.grid_sample(own, grid, align_corners=False),
+            functional.cross_entropy(own, labels, reduction="none"),
+        ]
+        found.append(
+            functional.ctc_loss(
+                own[..., 0].permute(2, 0, 1).log_softmax(2), torch.tensor([[1, 2], [2, 1]]).to(device), [5, 5], [2, 2]
+            )
+        )
+        sum(one.square().sum() for one in found).backward()
+        return torch.cat([one.flatten().cpu() for one in (*found, maps.grad)]).detach()
+
+    def work():
+        with deterministic_kernels():
+            return values("sim")
+
+    assert torch.allclose(groups[1].run(work), values("cpu"), atol=1e-5)

@@ -146,7 +146,7 @@ def test_ddp_sends_gradients_once_a_step(pictures, tmp_path):
 def test_an_automatic_micro_batch_fits_memory_and_is_kept_on_resume(pictures, monkeypatch, messages):
     base = [config_for(pictures), "model.name=mlp", "train.micro_batch_size=auto", "train.steps=4"]
     with monkeypatch.context() as patch:
-        patch.setattr(batch_size, "usable_memory", lambda: batch_size._LIBRARIES + 1_750_000)
+        patch.setattr(batch_size, "usable_memory", lambda: batch_size.LIBRARIES + 1_750_000)
         small = trainer.fit(base, "run.dir=small")
     assert small.config.train.micro_batch_size == 4 and "A micro-batch of 16 would not fit" in messages.text
     assert difference(small.dir, trainer.fit(base, "train.micro_batch_size=4").dir) == 0

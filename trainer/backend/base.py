@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -35,6 +35,8 @@ from trainer.distributed.world import World
 from trainer.errors import RunError, UserError
 from trainer.models.activation_checkpointing import checkpointing
 from trainer.models.calling import TrainingModes, autocast, call_model
+from trainer.models.placeholders import load_all, placeholder, placeholder_like, waiting
+from trainer.models.recipes import forget_recent
 from trainer.models.state import parameters_by_name
 from trainer.models.stepping import as_given
 from trainer.optim import Optimization
@@ -79,7 +81,10 @@ class Backend(ABC):
         self._trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         phases = {one: group.get("phase", "") for group in optimizer.param_groups for one in group["params"]}
         self._phase_of = {name: phases[one] for name, one in self.parameters.items() if one in phases}
-        self._home = next(model.parameters()).device
+        home = next(model.parameters()).device
+        self._home = self.world.device if home.type == self.world.device.type else home  # and not another's GPU
+        # A sharded model that came without values reads only its shards, and is given back without values.
+        self._recipes = waiting(self.parameters) if self.config.backend.shards_weights else {}
         self._modes = TrainingModes(model, map(model.get_submodule, self.layout.woken))
         self._frozen = {name for name, parameter in self.parameters.items() if not parameter.requires_grad}
         self._seen_graphs: set[str] = set()
@@ -104,6 +109,8 @@ class Backend(ABC):
             if self.world.device.type == "cuda":
                 self._cleanup.enter_context(tf32(self.config.backend.tf32, self.layout.precision))
             self.model.zero_grad()  # what the user's own code has left would enter the first step
+            if not self._recipes:
+                load_all(self.model, self.world.device)
             self._prepare()
             self._whole_modules = WholeModules(self.model, self.layout.whole_modules, self._cleanup)
             self._same_calls = SameCallsCheck(self.model, self.layout.calls, self.layout.gathering, self._cleanup)
@@ -188,6 +195,23 @@ class Backend(ABC):
             yield as_given(self.model)
         if versions != [values._version for values in weights.values()]:
             raise UserError("The weights were changed within full_model(), which is for reading. Change a deepcopy.")
+
+    @property
+    def is_never_whole(self) -> bool:
+        return bool(self._recipes)
+
+    def _read_shards(self, shard_of: Callable[[nn.Parameter], Shard]) -> None:
+        for name, recipe in self._recipes.items():
+            own = shard_of(self.parameters[name])
+            own.values.detach().copy_(recipe.part(own.start or 0, len(own.values)))
+        forget_recent()
+
+    def _given_back(self, name: str) -> Tensor:
+        """Every process must call this."""
+        if recipe := self._recipes.get(name):
+            return placeholder(recipe.shape, recipe.dtype)
+        whole = self._whole(name)
+        return whole.to(self._home, copy=True) if self.gives_model_back or self._recipes else placeholder_like(whole)
 
     def _whole(self, name: str) -> Tensor:
         return self.parameters[name].detach()

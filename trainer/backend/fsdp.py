@@ -25,7 +25,7 @@ from trainer.backend.snapshot import ModelSnapshot
 from trainer.backend.unused_parameters import SameParametersCheck
 from trainer.config.plan import MicroBatch
 from trainer.distributed.world import longest_wait
-from trainer.models.placeholders import placeholder_like
+from trainer.models.placeholders import recipe_of
 from trainer.models.state import parameters_by_name
 
 
@@ -47,7 +47,7 @@ class FsdpBackend(Backend):
             self.whole_tensors.locate(self._trained_shards(), self.world.device)
 
     def _shard(self) -> None:
-        """Shards one unit at a time, from the first process's values."""
+        """Shards one unit at a time, from the first process's values or by their recipes."""
         device = self.world.device
         backend, types = self.config.backend, {"fp32": None, "bf16": torch.bfloat16}
         self._shard_size = backend.shard_size or self.world.processes
@@ -59,6 +59,9 @@ class FsdpBackend(Backend):
         for unit in self._units:
             own = {name: p for name, p in unit.named_parameters() if not isinstance(p, DTensor)}
             for parameter in own.values():
+                if recipe_of(parameter):
+                    parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+                    continue
                 parameter.data = parameter.data.to(device).contiguous()
                 dist.broadcast(parameter.data, src=0)
             unit.register_forward_hook(_without_views)
@@ -70,6 +73,7 @@ class FsdpBackend(Backend):
             self._view_shards()
         self._units[-1]._get_fsdp_state()._lazy_init()  # it may move the shards, so it cannot wait for a forward pass
         self._view_shards()
+        self._read_shards(self._shard_of)
         for path in self.layout.whole_modules if self.config.task.measure else ():
             # transformers would skip no layer in a module with this mark, and so turn LayerDrop off.
             vars(self.model.get_submodule(path)).pop("_is_fsdp_managed_module", None)
@@ -173,9 +177,9 @@ class FsdpBackend(Backend):
         if not together:
             return  # the weights cannot be gathered without the other processes
         self._reshard()
-        for parameter, sharded in self._sharded.items():
-            whole = sharded.detach().full_tensor()
-            parameter.data = whole.to(self._home, copy=True) if self.gives_model_back else placeholder_like(whole)
+        for name, parameter in self.parameters.items():
+            if parameter in self._sharded:
+                parameter.data = self._given_back(name)
         for unit in self._units:
             _module_state_mapping.pop(unit, None)  # or FSDP would refuse the model a second time
         self._snapshot.restore()

@@ -1,7 +1,9 @@
 """State that is spread over the processes, and putting its tensors together."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -11,6 +13,18 @@ from torch import Tensor
 
 from trainer.distributed.world import World
 from trainer.errors import RunError
+
+_copies = ContextVar("copies", default=True)
+
+
+@contextmanager
+def without_copies() -> Iterator[None]:
+    """Within this, `Shard.copy_of` views what is on the host already. Training must then wait for its use."""
+    token = _copies.set(False)
+    try:
+        yield
+    finally:
+        _copies.reset(token)
 
 
 @dataclass(frozen=True)
@@ -24,8 +38,8 @@ class Shard:
     @classmethod
     def copy_of(cls, values: Tensor, shape: tuple[int, ...] | None = None, start: int | None = 0) -> "Shard":
         """Returns a flat copy on the host, so that training may go on while it is written."""
-        copied = values.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        return cls(tuple(values.shape) if shape is None else shape, start or 0, copied.flatten())
+        copied = values.detach().to_dense().to("cpu", copy=_copies.get(), memory_format=torch.contiguous_format)
+        return cls(tuple(values.shape) if shape is None else shape, start or 0, copied.flatten().contiguous())
 
 
 # A section of the checkpoint, and a name within it.

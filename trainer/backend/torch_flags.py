@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 
+from trainer.backend.exact.kernels import deterministic_kernels
 from trainer.config import Config
 
 
@@ -39,6 +40,7 @@ def torch_flags(whole: Config) -> Iterator[None]:
                 warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
             )
             torch.use_deterministic_algorithms(True)
+            stack.enter_context(deterministic_kernels())
         yield
 
 

@@ -2,19 +2,15 @@
 
 import json
 import math
-import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from trainer.checkpoint.ownership import CELL, CONFIG, FOLDS, METRICS, RECORD, SUMMARY, is_foreign
+from trainer.checkpoint.tensor_files import write_file
 from trainer.config import Config, to_yaml
-from trainer.models.state import weights_sha256
 from trainer.storage import Store
 from trainer.utils import log
 
@@ -58,25 +54,9 @@ class RunFolder:
 
     def write_weights(self, file: str, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> str:
         """Gives their digest."""
-        weights, storages = {}, set()
-        for name, value in tensors.items():
-            value = value.detach().cpu().contiguous()
-            # safetensors refuses tensors that share memory, as tied weights do.
-            weights[name] = value.clone() if value.untyped_storage().data_ptr() in storages else value
-            storages.add(value.untyped_storage().data_ptr())
         metadata = {"format": "pt", "producer": "portable-trainer", "format_version": str(WEIGHTS_FORMAT_VERSION)}
-        metadata["sha256"] = weights_sha256(weights)
         with self.store.drafting(file) as draft:
-            draft.touch()
-            mode = draft.stat().st_mode
-            try:
-                save_file(weights, draft, metadata | {key: json.dumps(value) for key, value in description.items()})
-            except SafetensorError as error:
-                if not (found := re.search(r"os error (\d+)", str(error))):
-                    raise
-                raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
-            draft.chmod(mode)  # safetensors makes its files private, whatever the umask
-        return metadata["sha256"]
+            return write_file(draft, tensors, metadata | {key: json.dumps(value) for key, value in description.items()})
 
     def write_summary(self, summary: Mapping[str, Any]) -> dict[str, Any]:
         """Comes last: it marks the run as finished."""

@@ -3,10 +3,11 @@
 import io
 import json
 import pickle
-import struct
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
@@ -19,7 +20,8 @@ from trainer.checkpoint.migrate import migrate_preprocessing
 from trainer.checkpoint.objects import EXTRA_STATE, decode_state, extra_state_from_text
 from trainer.checkpoint.ownership import CHECKPOINTS, EMA_WEIGHTS, MANIFEST, RECORD, SUMMARY, WEIGHTS
 from trainer.checkpoint.run_folder import WEIGHTS_FORMAT_VERSION, RunFolder
-from trainer.checkpoint.store import CheckpointStore, folder_of, read_checked
+from trainer.checkpoint.store import CheckpointStore, folder_of, path_of, read_checked
+from trainer.checkpoint.tensor_files import header_of, open_file
 from trainer.config import Config
 from trainer.errors import UserError
 from trainer.models.extra_state import SUFFIX
@@ -29,6 +31,7 @@ from trainer.storage import Store, open_store
 Choice: TypeAlias = Literal["last", "best", "ema"]
 
 RETRY_SECONDS = Config().run.retry_seconds
+_LEFT_IN_THE_FILE = ("text",)  # the modalities whose models are built without storage, and read as they are needed
 _WRAPPING_KEYS = ("state_dict", "model_state_dict", "model")
 
 
@@ -61,10 +64,10 @@ def read_weights(
             return _from_checkpoint(around, name, choice == "ema")
         if entries:
             return _from_run(inside, choice, key is None)
-        if (content := around.read(name)) is not None:
+        if around.read(name, 1) is not None:
             if choice != "last":
                 raise UserError(f"{location} holds one set of weights. For the {choice} ones, name the run's folder.")
-            return _with_record(_from_file(content, location), around if name in (WEIGHTS, EMA_WEIGHTS) else None)
+            return _with_record(_from_file(around, name, location), around if name in (WEIGHTS, EMA_WEIGHTS) else None)
         if name == "best" and {CHECKPOINTS, WEIGHTS} & set(around.entries()):
             return _from_run(around, "best", key is None)
     except DamagedError as error:
@@ -92,8 +95,8 @@ def _from_run(store: Store, choice: Choice, for_inference: bool) -> Weights:
         return _from_checkpoint(store, folder_of(best.step), for_inference and best.metric.startswith("val_ema/"))
     if newest:
         return _from_checkpoint(store, folder_of(newest.progress.step), choice == "ema")
-    if choice != "best" and (content := store.read(file)) is not None:
-        return _with_record(_from_file(content, store.locate(file)), store)
+    if choice != "best" and store.read(file, 1) is not None:
+        return _with_record(_from_file(store, file, store.locate(file)), store)
     if WEIGHTS in entries:
         raise UserError(f"{store.location} has no {choice} weights. Use its last ones.")
     raise UserError(f"{store.location} has no {WEIGHTS} and no checkpoint. Name a run that has saved one.")
@@ -113,7 +116,9 @@ def _from_checkpoint(store: Store, folder: str, ema: bool) -> Weights:
         if not (files := [file for file in manifest.files if file.section == section]):
             raise UserError(f"{store.locate(folder)} has no ema weights: the run had no ema.decay. Use its last ones.")
         for file in files:
-            tensors.update(load(read_checked(store, folder, file)))
+            content = read_checked(store, folder, file)
+            is_left = store.local_path and manifest.run.config["data.modality"] in _LEFT_IN_THE_FILE
+            tensors.update(open_file(Path(store.locate(path_of(folder, file))))[0] if is_left else load(content))
     run = manifest.run
     model = {key.removeprefix("model."): value for key, value in run.config.items() if key.startswith("model.")}
     described = run.classes, run.preprocessing, model, run.split, run.input_shape, run.target
@@ -123,17 +128,18 @@ def _from_checkpoint(store: Store, folder: str, ema: bool) -> Weights:
     return Weights(store.locate(folder), tensors, *described, ema, run, run.config["data.modality"], extra_state)
 
 
-def _from_file(content: bytes, origin: str) -> Weights:
+def _from_file(store: Store, name: str, origin: str) -> Weights:
     if origin.lower().endswith((".onnx", ".pt2")):
         raise UserError(f"{origin} is an export, which is for inference alone. Name the run that it came from.")
-    if content[8:9] != b"{" or content.startswith(b"PK"):  # safetensors: a length, then JSON
-        return _from_state_dict(content, origin)
+    start = store.read(name, 9) or b""
+    if start[8:] != b"{" or start.startswith(b"PK"):  # safetensors: a length, then JSON
+        return _from_state_dict(store.read(name) or b"", origin)
     try:
-        tensors = load(content)
-    except SafetensorError as error:
+        metadata = header_of(partial(store.read, name))[1]
+        is_left = store.local_path and json.loads(metadata.get("modality", '""')) in _LEFT_IN_THE_FILE
+        tensors = open_file(Path(store.locate(name)))[0] if is_left else load(store.read(name) or b"")
+    except (SafetensorError, ValueError) as error:
         raise UserError(f"{origin} is cut short or damaged ({error}). Fetch it again.") from None
-    [length] = struct.unpack_from("<Q", content)
-    metadata = json.loads(content[8 : 8 + length]).get("__metadata__") or {}
     if metadata.get("producer") != "portable-trainer":
         return Weights(origin, tensors)
     try:

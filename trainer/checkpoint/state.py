@@ -11,11 +11,25 @@ from torch import Tensor, nn
 from trainer.backend.base import Backend
 from trainer.backend.loss_scale import LossScale
 from trainer.backend.shards import Shard, ShardCopies, gather, locate
-from trainer.checkpoint.format import EMA, EMA_PROCESSES, FROZEN, GROUPS, MODEL, OBJECTS, OPTIMIZER, PROCESSES, Manifest
+from trainer.checkpoint.format import (
+    EMA,
+    EMA_PROCESSES,
+    FROZEN,
+    GROUPS,
+    MODEL,
+    OBJECTS,
+    OPTIMIZER,
+    PROCESSES,
+    Manifest,
+    TensorFile,
+)
 from trainer.checkpoint.objects import decode_state
-from trainer.checkpoint.store import folder_of, read_checked
+from trainer.checkpoint.ownership import MANIFEST
+from trainer.checkpoint.store import folder_of, path_of, read_checked
+from trainer.checkpoint.tensor_files import header_of, outlines
 from trainer.distributed.world import World
-from trainer.models.placeholders import is_placeholder
+from trainer.models.placeholders import assign, is_placeholder, recipe_of
+from trainer.models.recipes import Computed, Deferred
 from trainer.models.state import own_tensors
 from trainer.optim.state import group_state, restore
 from trainer.storage import Store
@@ -50,10 +64,50 @@ def copy_state(backend: Backend, constant: Collection[str] = (), left_out: Colle
 @torch.no_grad()
 def load_weights(model: nn.Module, store: Store, manifest: Manifest, world: World) -> None:
     """Before the backend has the model: ZeRO and FSDP then take their shards from these values."""
-    targets = own_tensors(model)
-    for name, value in _tensors(store, manifest, MODEL, world):
-        if not is_placeholder(targets[name]):
-            targets[name].copy_(value)
+    targets, read = own_tensors(model), _Reader(store, manifest, world)
+    for file in (file for file in manifest.files if file.section == MODEL):
+        for name, value in read(file).items():
+            if recipe_of(targets[name]):  # the backend reads it once it has a place for it
+                assign(targets[name], read.deferred(file, name, tuple(value.shape), value.dtype))
+            elif not is_placeholder(targets[name]):
+                targets[name].copy_(value)
+    read.forget()
+
+
+class _Reader:
+    """Keeps the last file of each folder, as the tensors are asked for by name. With a `world`, all must ask alike."""
+
+    def __init__(self, store: Store, manifest: Manifest, world: World | None) -> None:
+        self._store, self._folder, self._world = store, folder_of(manifest.progress.step), world
+        self._last: dict[str | None, tuple[TensorFile, dict[str, Tensor]]] = {}
+
+    def __call__(self, file: TensorFile) -> dict[str, Tensor]:
+        if file.folder not in self._last or self._last[file.folder][0] != file:
+            self._last.pop(file.folder, None)
+            read = partial(read_checked, self._store, self._folder, file)
+            self._last[file.folder] = file, load(self._world.on_main(read) if self._world else read())
+        return self._last[file.folder][1]
+
+    def forget(self) -> None:
+        self._last.clear()
+
+    def deferred(self, file: TensorFile, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return Deferred(Computed(shape, dtype, partial(self._take, file, name)))
+
+    def _take(self, file: TensorFile, name: str) -> Tensor:
+        if name not in self(file):  # it is asked for a second time
+            del self._last[file.folder]
+        return self(file).pop(name)
+
+
+def last_saved(store: Store, step: int, section: str) -> dict[str, Tensor]:
+    """Returns a section of a checkpoint, of which each tensor is read when it is needed."""
+    manifest, found = Manifest.read(store, f"{folder_of(step)}/{MANIFEST}"), dict[str, Tensor]()
+    read = _Reader(store, manifest, None)
+    for file in (file for file in manifest.files if file.section == section):
+        entries = header_of(partial(store.read, path_of(folder_of(step), file)))[0]
+        found |= {name: read.deferred(file, name, *outline) for name, outline in outlines(entries).items()}
+    return found
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from trainer.checkpoint.sources import Weights
 from trainer.errors import UserError
 from trainer.models.extra_state import SUFFIX, ExtraState
 from trainer.models.head import find_head
+from trainer.models.placeholders import values_of
 from trainer.models.spectral_norm import fitted_vectors
 from trainer.models.state import own_tensors, plain_name, state_tensors
 from trainer.quantize import RANGES
@@ -44,7 +45,7 @@ def apply_weights(model: nn.Module, weights: Weights, classes: list[str] | None,
             f"{some_of(targets, 3)}. Check model.name and model.args."
         )
     for name in loaded:
-        targets[name].copy_(offered[name])
+        targets[name].copy_(values_of(offered[name]))
 
     log.info(f"Loaded {len(loaded)} of the model's {len(targets)} tensors from {weights.origin}.")
     if new_head:
@@ -86,7 +87,7 @@ def load_exactly(model: nn.Module, weights: Weights) -> None:
             "model's. Check the model's name and args."
         )
     for name, tensor in targets.items():
-        tensor.copy_(offered[name])
+        tensor.copy_(values_of(offered[name]))
     load_extra_state(model, weights)
 
 

@@ -21,10 +21,13 @@ from trainer.inference.generator import Generation, Generator
 from trainer.inference.settings import EvalSettings
 from trainer.inference.sources import split_to_score
 from trainer.models.calling import autocast
+from trainer.models.placeholders import load_all
 from trainer.tasks.answer_table import as_cell, write_rows
 from trainer.text.formats import TextFormats
 from trainer.text.inputs import is_a_file
 from trainer.text.preprocessing import TextPreprocessing
+from trainer.text.scoring import Shortcuts
+from trainer.text.shortcuts import proven_shortcuts
 from trainer.text.tasks import token_task
 from trainer.text.trained import first_model, trained_model, with_trained
 from trainer.utils import ProgressLog, log, printable
@@ -42,14 +45,15 @@ def evaluate_language_model(settings: EvalSettings, split: Split, world: World) 
     recorded = recorded if config.task.kind == "auto" else recorded.model_copy(update={"kind": config.task.kind})
     formats = TextFormats(recorded.kind, lambda: (recorded.encoder, recorded.piece_tokens))
     source = on_each_node(world, lambda: split_to_score(settings, split, formats))
-    if recorded.kind == "preference":  # the task takes its reference from the model as it is given
-        task = token_task(recorded, model := first_model(weights, recorded))
-        with_trained(model, weights)
-    else:
-        task = token_task(recorded, trained_model(weights, recorded))
+    # For preferences, the task takes its reference from the model as it is given.
+    model = (first_model if recorded.kind == "preference" else trained_model)(weights, recorded, world.device)
+    task = token_task(
+        recorded, model, proven_shortcuts(model, draws=False)[0] if config.text.shortcuts else Shortcuts()
+    )
+    with_trained(model, weights)
     precision, progress = settings.precision_on(world.device, config.backend.precision), ProgressLog("scoring batches")
     log.info(f"Scoring {weights.origin} on {len(source):,} rows; {world.device.type}, {precision}")
-    task.model.to(world.device).eval()
+    load_all(task.model, world.device).to(world.device).eval()
 
     def forward(inputs: dict[str, torch.Tensor]) -> Any:
         progress.advance(world.processes)

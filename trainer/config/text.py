@@ -35,6 +35,7 @@ class TextConfig(Section):
     train_on: Literal["auto", "assistant", "last", "all"] = key(
         "auto", "The turns that train. auto: the assistant's, but not those within a prompt"
     )
+    shortcuts: bool = key(True, "Pack the rows and fuse the head with the loss, where the model then computes the same")
     template: Text | None = key(
         None, "A chat template in place of the tokenizer's: Jinja, its file, `simple` or `none`"
     )
@@ -61,7 +62,7 @@ class DpoConfig(Section):
 
 TEXT_KEYS = (
     *(f"data.{name}" for name in TextKeys.model_fields),
-    *("text", "lora", "dpo", "model.revision", "train.batch_tokens", "data.mix"),
+    *("text", "lora", "dpo", "model.revision", "model.quantize_base", "train.batch_tokens", "data.mix"),
 )
 _OF_TEXT_ALONE = ("text.", "data.text", "data.prompt", "data.response")
 # By the kind of task: the peak learning rate of all weights, and that of an adapter.

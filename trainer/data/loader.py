@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from trainer.data.sampler import Request
@@ -21,6 +22,7 @@ from trainer.data.shared_memory import packed, unpacked
 from trainer.errors import TrainerError
 from trainer.utils import ProgressLog, usable_cores
 from trainer.utils.signals import ignore_stop_signals
+from trainer.utils.trees import moved
 
 T = TypeVar("T")
 _CHUNK, _LEAST_CHUNKS_A_WORKER = 64, 2
@@ -64,12 +66,10 @@ class RecordLoader(Loader, Protocol):
 def to_device(tree: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return tree
-    if device.type == "cuda":
-        # A copy from pageable memory may make the host wait for the GPU.
-        return tree_map_only(
-            torch.Tensor, lambda t: (t if t.is_cuda else t.pin_memory()).to(device, non_blocking=True), tree
-        )
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
+    if device.type != "cuda":
+        return moved(tree, device)
+    # A copy from pageable memory may make the host wait for the GPU.
+    return moved(tree, device, lambda one: (one if one.is_cuda else one.pin_memory()).to(device, non_blocking=True))
 
 
 def on_device(items: Iterable[T], device: torch.device) -> Iterator[T]:
@@ -80,13 +80,17 @@ def on_device(items: Iterable[T], device: torch.device) -> Iterator[T]:
     side = torch.cuda.Stream(device)
     for item in items:
         main = torch.cuda.current_stream(device)
-        with torch.cuda.stream(side):
-            item = to_device(item, device)
+        item = moved(item, device, partial(_copied_aside, side=side, main=main))
         main.wait_stream(side)
-        for leaf in tree_leaves(item):
-            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
-                leaf.record_stream(main)  # or the next copy could take its memory while the model still reads it
         yield item
+
+
+def _copied_aside(tensor: torch.Tensor, side: torch.cuda.Stream, main: torch.cuda.Stream) -> torch.Tensor:
+    with torch.cuda.stream(side):
+        copied = to_device(tensor, side.device)
+    if copied.layout == torch.strided:
+        copied.record_stream(main)  # or the next copy could take its memory while the model still reads it
+    return copied
 
 
 def default_workers(cores: int, device: torch.device) -> int:

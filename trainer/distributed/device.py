@@ -53,7 +53,7 @@ def check_one_gpu_each(identifiers: list[str]) -> None:
         if (first := identifiers.index(gpu)) != rank:
             raise UserError(
                 f"Processes {first} and {rank} have the same GPU, and each needs its own. "
-                "Ask for as many GPUs as tasks, such as with --gpus-per-task=1."
+                "Ask for as many GPUs as tasks, such as with --gpus-per-node."
             )
 
 

@@ -23,6 +23,8 @@ def announce(spec: RunSpec, saving: bool = True) -> None:
     trained = sum(one.numel() for one in spec.model.parameters() if one.requires_grad)
     part = f", of which {trained:,} train" if trained < spec.parameters else ""
     log.info(f"model: {spec.parameters:,} parameters{part}; {where}")
+    if spec.memory:
+        log.info(f"memory: about {spec.memory / 1e9:.1f} GB in each process")
     folder = f", in {spec.config.run.dir}" if saving else ""
     shared = f", shared among {processes}" if plan.sharing else ""
     size = f"{plan.micro_batches} x {plan.micro_batch_size} samples"

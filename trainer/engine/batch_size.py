@@ -1,7 +1,4 @@
-"""The largest micro-batch that fits a process's memory.
-
-It is estimated and not tried: a CPU process that runs out is killed, and the answer must be the same each time.
-"""
+"""The largest micro-batch that fits a process's memory, by what a forward pass keeps."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -13,17 +10,12 @@ from torch import Tensor, nn
 from trainer.config import Config
 from trainer.distributed.launch.placement import placement
 from trainer.distributed.world import World
+from trainer.engine.memory import IN_MIXED_PRECISION, LEAST_ESTIMATED, LIBRARIES, PEAK_OVER_KEPT, Footprint
 from trainer.models.activation_checkpointing import checkpointing
 from trainer.models.blocks import Block
+from trainer.models.calling import frozen_precision
 from trainer.models.probe import Trial
 from trainer.utils import first_line, log, usable_memory
-
-# The backward pass adds gradients and workspace to what the forward pass kept, and the allocator leaves gaps.
-_PEAK_OVER_KEPT = 1.4
-_IN_MIXED_PRECISION = 0.6  # of the bytes in fp32; norms and losses stay as they are
-_LIBRARIES = 1 << 30
-# Of the weights, their gradients and the optimizer's state, how many a process holds whole.
-_WHOLE = {"zero1": 2, "zero2": 1, "zero3": 0, "fsdp": 0}
 
 
 class Limits(NamedTuple):
@@ -67,8 +59,10 @@ def sample_limits(
         with checkpointing(model, blocks):
             return _kept_for_backward(trial(samples)) + in_one_block
 
-    room = memory - _LIBRARIES - _state_bytes(model, config, config.backend.shard_size or processes)
-    factor = _PEAK_OVER_KEPT * (1 if precision == "fp32" else _IN_MIXED_PRECISION)
+    footprint = Footprint.of(model, config)
+    room = memory - LIBRARIES - footprint.state(config.backend, processes)
+    room -= footprint.in_transit(config.backend, processes) if footprint.weights >= LEAST_ESTIMATED else 0
+    factor = PEAK_OVER_KEPT * share_kept(model, precision)
     try:
         return Limits(_most_within(room / factor / scale, kept, batch), _most_within(budget / scale, whole, batch))
     except RuntimeError as error:  # torch.func, for one, refuses the hooks
@@ -84,13 +78,19 @@ def _most_within(room: float, kept: Callable[[int], float], batch: int) -> int |
     return max(1, int((room - (of_two - 2 * each)) / each)) if each > 0 else None
 
 
-def _state_bytes(model: nn.Module, config: Config, processes: int) -> int:
-    weights = sum(parameter.nbytes for parameter in model.parameters())
-    trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-    moments = 0 if config.backend.offload_optimizer else 1 if config.optim.name == "sgd" else 2
-    parts = [weights * (not config.backend.offload_params), trained, trained * moments]
-    whole = _WHOLE.get(config.backend.strategy, len(parts))
-    return sum(parts[:whole]) + sum(parts[whole:]) // processes + (trained if config.ema.decay else 0)
+def kept_for_a_sample(trial: Trial, blocks: Sequence[Block] = ()) -> float:
+    """`trial` has two samples. Returns 0 for a model that cannot be watched."""
+    try:
+        whole = _kept_for_backward(trial)
+        with checkpointing(trial.model, blocks):
+            return (_kept_for_backward(trial) + whole * max(one.share for one in blocks) if blocks else whole) / 2
+    except RuntimeError:
+        return 0
+
+
+def share_kept(model: nn.Module, precision: str) -> float:
+    """A trial is in fp32, unless the model's frozen weights are in half precision."""
+    return 1 if precision == "fp32" or frozen_precision(model) != "fp32" else IN_MIXED_PRECISION
 
 
 def _kept_for_backward(trial: Trial) -> int:

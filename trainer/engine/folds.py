@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pickle import PickleError
 from typing import Any
@@ -54,7 +55,7 @@ def run_folds(config: Config, objects: UserObjects, stop: StopRequest, model_eve
             summaries[name] = result.summary
             world.on_main(partial(_note_fold, folder, names, _entry(name, result.summary)))
         summary = world.on_main(partial(_write_results, folder, config, summaries))
-    return Result(folder.store.location, summary, config, result.model)
+    return replace(result, dir=folder.store.location, summary=summary, config=config)
 
 
 def _kept_from_earlier_folds(folder: RunFolder, config: Config) -> dict[str, Any]:

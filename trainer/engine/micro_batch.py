@@ -18,7 +18,7 @@ from trainer.distributed.world import World
 from trainer.engine.batch_size import Limits, process_memory, sample_limits
 from trainer.engine.splitting import SplitProbe, Splitting
 from trainer.errors import UserError
-from trainer.models.placeholders import is_placeholder
+from trainer.models.placeholders import is_deferred, is_placeholder
 from trainer.models.probe import ModelProbe, Trial
 from trainer.utils import log, some_of
 
@@ -110,7 +110,8 @@ class MicroBatchChoice:
     @cached_property
     def _splitting(self) -> Splitting:
         """All processes measure where they have the weights, because the user's code may call a collective."""
-        has_weights = not any(map(is_placeholder, self.probe.task.model.parameters()))
+        model = self.probe.task.model
+        has_weights = is_deferred(model) or not any(map(is_placeholder, model.parameters()))
         found = self.world.broadcast(self.probe.measure() if has_weights else None)
         assert found
         return found

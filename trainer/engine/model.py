@@ -1,25 +1,32 @@
 """A run's model and its task: built, tried and transformed."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
+from trainer.backend.hardware import has_fast_bf16
 from trainer.backend.layout import Layout
 from trainer.backend.sharded_init import built_on_main, on_main_for_all
-from trainer.config import Config
+from trainer.config import Config, updated
 from trainer.data import Batch, DataModule
 from trainer.distributed.world import World
+from trainer.engine.batch_size import kept_for_a_sample, process_memory, share_kept
+from trainer.engine.memory import LEAST_ESTIMATED, Footprint, fitting_layout
 from trainer.engine.objects import UserObjects
 from trainer.engine.tracing import traced_layout
 from trainer.errors import UserError
 from trainer.modality import Modality
+from trainer.models.blocks import find_blocks
 from trainer.models.factory import make_factories_importable
-from trainer.models.probe import ModelProbe, Trial, probe_model
+from trainer.models.placeholders import is_deferred
+from trainer.models.probe import PROBE_SAMPLES, ModelProbe, Trial, probe_model
 from trainer.models.transforms import freeze
 from trainer.quantize import simulate_int8
 from trainer.tasks.base import Task
@@ -32,6 +39,14 @@ from trainer.utils.seeding import Stream, derive, seed_globals
 T = TypeVar("T")
 
 
+class Prepared(NamedTuple):
+    task: Task  # with its model
+    probe: ModelProbe
+    layout: Layout  # the part of it that follows from trials
+    settings: dict[str, Any]  # the backend's keys that make the run fit
+    footprint: Footprint | None  # None for a small model
+
+
 def prepare_task(
     config: Config,
     objects: UserObjects,
@@ -40,10 +55,12 @@ def prepare_task(
     examples: list[Batch],
     world: World,
     trains: bool,
-) -> tuple[Task, ModelProbe, Layout]:
-    """Returns the task with its model, what trials show of them, and the part of the layout that follows from that."""
-    build = partial(_build_model, config, objects, modality, data, examples[0], world)
+    stack: ExitStack,
+) -> Prepared:
+    """Until `stack` closes, the model is on the run's device, if it has its weights and they fit."""
+    build = partial(_build_model, config, objects, modality, data, examples[0], world, stack)
     is_sharded = objects.model is None and config.backend.shards_weights and world.processes > 1
+    is_sharded &= not modality.builds_from_weights
     if is_sharded and ":" in config.model.name:
         make_factories_importable()
     model, outputs = built_on_main(world, build) if is_sharded else build()
@@ -64,7 +81,45 @@ def prepare_task(
     if trains:
         _check_trainable(model)
     is_own = objects.model is not None or objects.step is not None or ":" in config.model.name
-    return task, probe, with_weights(partial(traced_layout, config, task.core, data, trial, world, is_own))
+    settings, footprint = _fitted(config, task, data, world, with_weights) if trains else ({}, None)
+    tracing = partial(traced_layout, updated(config, settings), task.core, data, trial, world, is_own or task.may_vary)
+    return Prepared(task, probe, with_weights(tracing), settings, footprint)
+
+
+def _fitted(
+    config: Config, task: Task, data: DataModule, world: World, with_weights: Callable[[Callable[[], Any]], Any]
+) -> tuple[dict[str, Any], Footprint | None]:
+    if (footprint := Footprint.of(task.model, config)).weights < LEAST_ESTIMATED:
+        return {}, None
+    is_mixed = config.backend.precision in ("bf16", "fp16") or (
+        config.backend.precision == "auto" and has_fast_bf16(world.device)
+    )
+    scale = data.largest_over_example * share_kept(task.model, "bf16" if is_mixed else "fp32")
+    trial = task.core.trial(data.largest_example(PROBE_SAMPLES))
+
+    def kept(in_blocks: bool) -> float | None:
+        def measure() -> float | None:
+            try:
+                return scale * kept_for_a_sample(trial, find_blocks(trial) if in_blocks else ())
+            except UserError:  # it has no blocks
+                return None
+
+        return world.broadcast(with_weights(measure))
+
+    # A model that is on the device for its trials has taken some of the free memory.
+    lent = sum(one.nbytes for one in task.model.parameters() if one.is_cuda)
+    memory, footprint = min(world.all_gather(process_memory(world) + lent)), replace(footprint, kept=kept(False) or 0)
+    return fitting_layout(config, footprint, partial(kept, True), world.processes, memory, world.device.type == "cpu")
+
+
+def _lend_to_the_device(model: nn.Module, world: World, stack: ExitStack) -> None:
+    """Trials then cost little, and may call kernels that only the device has."""
+    parameters = list(model.parameters())
+    if world.device.type == "cpu" or not all(one.is_cpu for one in parameters) or is_deferred(model):
+        return
+    if 2 * sum(one.nbytes for one in parameters if not is_lazy(one)) < process_memory(world):
+        stack.callback(model.cpu)
+        model.to(world.device)
 
 
 def _own_step(objects: UserObjects, model: nn.Module) -> OwnStep:
@@ -87,7 +142,13 @@ def _first_pass(config: Config, objects: UserObjects, model: nn.Module, example:
 
 
 def _build_model(
-    config: Config, objects: UserObjects, modality: Modality, data: DataModule, example: Batch, world: World
+    config: Config,
+    objects: UserObjects,
+    modality: Modality,
+    data: DataModule,
+    example: Batch,
+    world: World,
+    stack: ExitStack,
 ) -> tuple[nn.Module, Any]:
     """Also returns its first outputs, from which a task is chosen. That pass gives lazy layers their weights."""
     seed_globals(derive(config.seed, Stream.WEIGHTS))
@@ -95,6 +156,8 @@ def _build_model(
     if model is None:
         model = modality.new_model(config, data, example)
     _check_model(model)
+    if config.quantize.mode == "float":  # int8's simulation is traced on the host
+        _lend_to_the_device(model, world, stack)
     versions = _versions(model)
     first_outputs = _first_pass(config, objects, model, example)
     if changed := [name for name, version in _versions(model).items() if version != versions.get(name, version)]:

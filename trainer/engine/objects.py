@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from trainer.config import Config
@@ -132,5 +133,12 @@ class Result:
     """What summary.json holds."""
     config: Config
     """The resolved config."""
-    model: "nn.Module"
-    """A plain module with the last step's weights."""
+    _model: "nn.Module"
+    _fill: "Callable[[nn.Module], None] | None" = None
+
+    @cached_property
+    def model(self) -> "nn.Module":
+        """A plain module with the last step's weights. After a sharded run on text, its first use reads it."""
+        if self._fill:
+            self._fill(self._model)
+        return self._model

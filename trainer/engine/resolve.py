@@ -1,5 +1,7 @@
 """The one step from a config and the user's objects to the description of a run. Nothing is written here."""
 
+import math
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +21,7 @@ from trainer.config import Config, flattened, updated
 from trainer.config.keys import GIVEN_TO_FIT
 from trainer.config.plan import Plan, make_plan
 from trainer.config.schema import ModelConfig
-from trainer.data import Batch, DataModule
+from trainer.data import Batch, DataModule, to_device
 from trainer.distributed.nodes import run_long_on_main
 from trainer.distributed.world import World
 from trainer.engine.callbacks import checked_callbacks
@@ -69,6 +71,7 @@ class RunSpec:
     monitor: Monitor | None
     record: RunRecord
     examination: Examination
+    memory: int | None  # the estimate of a process's peak, unless the model is small
 
     @property
     def model(self) -> nn.Module:
@@ -112,6 +115,13 @@ def resolve_run(
         earlier: The record of the run that this one would continue.
         trains: Whether the model will be trained, and not only scored.
     """
+    with ExitStack() as stack:
+        return _resolve(requested, objects, world, earlier, trains, stack)
+
+
+def _resolve(
+    requested: Config, objects: UserObjects, world: World, earlier: RunRecord | None, trains: bool, stack: ExitStack
+) -> RunSpec:
     modality = load_modality(requested.data.modality)
     weights = None if earlier else start_weights(requested, world)
     config = updated(requested, _settled_beforehand(requested, objects, modality, world, earlier, weights, trains))
@@ -125,11 +135,15 @@ def resolve_run(
     batch = make_plan(config, data.epoch_samples, 1).batch_size  # a first plan, so that its errors come early
     examples = data.examples(PROBE_SAMPLES)
     with if_out_of_memory("The first process builds the whole model. Use a smaller model or data.image_size."):
-        task, probe, layout = prepare_task(config, objects, modality, data, examples, world, trains)
+        task, probe, layout, fitting, footprint = prepare_task(
+            config, objects, modality, data, examples, world, trains, stack
+        )
     model, core = as_given(task.model), task.core
     if objects.model is not None or not modality.builds_from_weights:
         load_start_weights(config, model, weights, data.classes, probe, modality, world, trains)
-    config = updated(config, automatic_optimizer(config, model, earlier, objects.optimizer is not None or not trains))
+    config = updated(
+        config, fitting | automatic_optimizer(config, model, earlier, objects.optimizer is not None or not trains)
+    )
 
     # An automatic micro-batch follows the layout, and the precision must not.
     samples = batch if requested.train.micro_batch_size == "auto" else requested.train.micro_batch_size
@@ -159,7 +173,11 @@ def resolve_run(
     config = updated(config, measured)
 
     callbacks = checked_callbacks(objects.callbacks)
-    directions = _directions(config, core, probe.outputs, examples[0].on_host, callbacks) if data.val_sets else {}
+    directions = (
+        _directions(config, core, to_device(probe.outputs, world.device), examples[0], callbacks)
+        if data.val_sets
+        else {}
+    )
     monitor = choose_monitor(config, directions, data.val_sets)
     watched = plateau_metrics(monitor, [f"val/{start}loss" for start in data.val_sets if "loss" in directions])
     optimization, described = make_optimization(config, objects, model, probe, plan, watched, trains)
@@ -175,8 +193,22 @@ def resolve_run(
         traits = traits_of(config, objects, data, core, probe.outputs, optimization, lengths, world)
     record = record.model_copy(update={"objects": described, "traits": traits})
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    rows = math.ceil(plan.micro_batch_size * plan.micro_batches / plan.passes(world.processes))
+    memory = footprint.total(config.backend, world.processes, rows) if footprint else None
     return RunSpec(
-        config, world, data, plan, task, optimization, callbacks, parameters, layout, monitor, record, examination
+        config,
+        world,
+        data,
+        plan,
+        task,
+        optimization,
+        callbacks,
+        parameters,
+        layout,
+        monitor,
+        record,
+        examination,
+        memory,
     )
 
 

@@ -7,13 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.checkpoint.format import Best, Progress
+from trainer.checkpoint.format import EMA, MODEL, Best, Progress
 from trainer.checkpoint.objects import EXTRA_STATE, extra_state_as_text
 from trainer.checkpoint.ownership import CELL, EMA_WEIGHTS, PREDICTIONS, REPORT, SCORES, UNREADABLE, VALIDATION, WEIGHTS
 from trainer.checkpoint.run_folder import RunFolder
+from trainer.checkpoint.state import last_saved
 from trainer.engine.resolve import RunSpec
 from trainer.errors import TrainerError
 from trainer.models.hugging_face import is_pretrained
+from trainer.models.placeholders import is_deferred
 from trainer.models.spectral_norm import fitted_vectors
 from trainer.models.state import own_tensors, state_tensors
 from trainer.redaction import redacted
@@ -48,8 +50,12 @@ def write_results(folder: RunFolder, spec: RunSpec, outcome: Outcome, built_here
         tensors = {name: tensors[name] for name in own_tensors(spec.model) if name in tensors}
     borrowed = set(spec.record.borrowed)
     tensors = {name: tensor for name, tensor in tensors.items() if name not in borrowed}
+    if is_deferred(spec.model):  # it was sharded, and no process has put it together
+        tensors |= last_saved(folder.store, outcome.progress.step, MODEL)
     digest = folder.write_weights(WEIGHTS, tensors, description)
-    if outcome.ema:
+    if spec.config.ema.decay and is_deferred(spec.model):
+        folder.write_weights(EMA_WEIGHTS, tensors | last_saved(folder.store, outcome.progress.step, EMA), description)
+    elif outcome.ema:
         # By identity, because a tied weight is averaged under one of its names.
         averaged = {id(tensor): outcome.ema.get(name, tensor) for name, tensor in own_tensors(spec.model).items()}
         ema = {name: averaged.get(id(tensor), tensor) for name, tensor in tensors.items()}
@@ -103,6 +109,7 @@ def _summarise(spec: RunSpec, outcome: Outcome) -> dict[str, Any]:
         "processes": spec.world.processes,
         "precision": spec.layout.precision,
         "device": spec.world.device.type,
+        **({"estimated_memory_bytes": spec.memory} if spec.memory else {}),
         "train_samples": len(spec.data.train),
         "val_samples": sum(map(len, spec.data.named_val.values())),
         **spec.data.overlap,

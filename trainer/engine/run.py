@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
+from torch import nn
+
 from trainer.backend.base import Backend
 from trainer.backend.environment import describe, headline
 from trainer.backend.torch_flags import torch_flags
@@ -23,7 +25,7 @@ from trainer.checkpoint.resume import (
     read_stored_run,
 )
 from trainer.checkpoint.run_folder import RunFolder
-from trainer.checkpoint.sources import read_weights
+from trainer.checkpoint.sources import Weights, read_weights
 from trainer.checkpoint.state import gather_ema, load_objects, load_training_state, load_weights
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.weights import load_extra_state
@@ -43,7 +45,8 @@ from trainer.engine.results import Outcome, write_report, write_results
 from trainer.engine.saver import Saver
 from trainer.engine.unreadable import UnreadableSamples
 from trainer.errors import Stopped, TrainerError
-from trainer.models.placeholders import is_placeholder
+from trainer.models.placeholders import assign, is_deferred, load_all, recipe_of
+from trainer.models.recipes import Deferred, unset
 from trainer.models.state import state_tensors
 from trainer.models.units import in_own_units
 from trainer.optim.schedulers import OwnScheduler
@@ -84,6 +87,18 @@ def _answers(backend: Backend, spec: RunSpec) -> list[tuple[str, str]]:
         return []
     with backend.evaluating():
         return spec.task.answers(backend.forward)
+
+
+def _load_final(model: nn.Module, weights: Weights) -> None:
+    for name, tensor in state_tensors(model).items():
+        if name in weights.tensors:  # and not another name of a tied weight, or a borrowed one
+            assign(tensor, weights.tensors[name])
+    load_extra_state(model, weights)
+
+
+def _read_final(location: str, config: Config, model: nn.Module) -> None:
+    _load_final(model, read_weights(location, config.run.retry_seconds))
+    load_all(model)
 
 
 @dataclass
@@ -183,7 +198,8 @@ class _Run:
             callbacks.call("on_end", at_the_end)
             pairs = zip(_answers(backend, spec), progress.first_answers, strict=False)
             answers = [Answer(prompt=prompt, before=before, after=after) for (prompt, after), before in pairs]
-            return Outcome(progress, saver.best, test_metrics, gather_ema(backend), predictions, at_the_end, answers)
+            ema = {} if backend.is_never_whole else gather_ema(backend)
+            return Outcome(progress, saver.best, test_metrics, ema, predictions, at_the_end, answers)
 
     def _resume_objects(self, spec: RunSpec, resumed: Manifest, is_unchanged: bool) -> None:
         objects, scheduler = spec.stateful, spec.optimization.scheduler
@@ -250,19 +266,21 @@ class _Run:
             "To go on, ask for more epochs or steps. To train again, set run.dir to another folder."
         )
         read = partial(read_weights, self.store.location, self.asked.run.retry_seconds)
-        if self.model_everywhere or self.world.is_main:
+        if (self.model_everywhere or self.world.is_main) and not is_deferred(spec.model):
             weights = self.world.on_main(read) if self.model_everywhere else read()
-            for name, tensor in state_tensors(spec.model).items():
-                if name not in weights.tensors:  # another name of a tied weight, or a borrowed one
-                    continue
-                if is_placeholder(tensor):
-                    tensor.data = weights.tensors[name]
-                tensor.detach().copy_(weights.tensors[name])
-            load_extra_state(spec.model, weights)
+            _load_final(spec.model, weights)
         return self._result(spec, summary)
 
     def _result(self, spec: RunSpec, summary: dict[str, Any]) -> Result:
+        spec.task.give_back()
         model = spec.model.eval() if self.objects.model is None else spec.model
         if (target := spec.data.target) and target.mean:
             in_own_units(model, target.mean, target.std)
-        return Result(self.store.location, summary, spec.config, model)
+        if not is_deferred(model):
+            return Result(self.store.location, summary, spec.config, model)
+        borrowed = set(spec.record.borrowed)
+        for name, parameter in model.named_parameters():  # a resume's recipes need the other processes
+            if name not in borrowed and recipe_of(parameter):
+                assign(parameter, Deferred(unset(parameter.shape, parameter.dtype)))
+        location = str(self.store.local_path.absolute()) if self.store.local_path else self.store.location
+        return Result(self.store.location, summary, spec.config, model, partial(_read_final, location, self.asked))

@@ -3,11 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
 from trainer.backend.base import Backend
-from trainer.backend.shards import Shard
+from trainer.backend.shards import Shard, without_copies
 from trainer.checkpoint.format import OBJECTS, Best, Manifest, Progress, RunRecord, SavedLossScale
 from trainer.checkpoint.objects import encode_states
 from trainer.checkpoint.state import copy_state
@@ -16,6 +17,7 @@ from trainer.checkpoint.writer import Writer
 from trainer.engine.early_stopping import Monitor, has_ended
 from trainer.utils import if_out_of_memory, log
 
+_MOST_COPIED_VALUES = 1 << 27
 _LEAST_SHARED_VALUES = 1 << 14  # fewer are not worth making a checkpoint depend on another folder
 
 
@@ -72,9 +74,13 @@ class Saver:
         self.writer.wait()
         constant = self._constant_weights()
         stored = self.writer.frozen_files if constant else []
-        with if_out_of_memory(
-            "A save needs host memory for a copy of this process's state. Use backend/zero3 on more processes."
-        ):
+        # On a CPU, a copy of a large state would take the memory that sharding has saved.
+        size = sum(
+            math.prod(self._record.tensors[name]) for name in self._record.tensors.keys() - self._record.borrowed
+        )
+        waits = self._backend.world.device.type == "cpu" and size >= _MOST_COPIED_VALUES
+        advice = "A save needs host memory for a copy of this process's state. Use backend/zero3 on more processes."
+        with if_out_of_memory(advice), without_copies() if waits else nullcontext():
             copies = copy_state(self._backend, constant, {*self._record.borrowed, *(constant if stored else ())})
         if self._objects:
             states = self._backend.world.on_main(lambda: encode_states(self._objects))
@@ -92,6 +98,8 @@ class Saver:
         )
         self._saved = self._kept([*self._saved, progress.step])
         self.writer.start(copies, manifest, self._saved)
+        if waits:
+            self.writer.wait()
         self._last_save = time.monotonic()
 
     def _constant_weights(self) -> set[str]:

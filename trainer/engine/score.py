@@ -36,6 +36,7 @@ def score(config: Config, objects: UserObjects) -> dict[str, Any]:
                 raise UserError("There is nothing to evaluate. Pass val_data, or set data.source.")
             with spec.backend(model_everywhere=True) as backend:
                 row = validate(backend, spec.data.val_sets, spec.task, "val")
+            spec.task.give_back()
         world.broadcast(None)  # a launcher ends the rest once one process exits
     return {key.replace("/", "_"): value for key, value in row.items()}
 

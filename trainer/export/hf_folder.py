@@ -9,15 +9,21 @@ from typing import Any
 import torch
 
 from trainer.checkpoint.sources import Weights
+from trainer.config.schema import ModelConfig
+from trainer.config.text import LoraConfig
 from trainer.data.targets import Target
 from trainer.errors import RunError, UserError
+from trainer.models.placeholders import load_all
+from trainer.models.weightless import ReadingAsNeeded
 from trainer.text.checkpoints import explaining
 from trainer.text.preprocessing import TextPreprocessing
-from trainer.text.trained import merged, trained_model, write_checkpoint
+from trainer.text.trained import checkpoint_as_run, first_model, trained_model
+from trainer.text.writing import merged, write_adapter, write_model
 from trainer.utils import first_line, some_of
 
 _LISTING = ".portable-trainer.json"  # names the files of an export, which alone a later one may replace
 _TOLERANCES = {"fp32": 1e-3, "bf16": 0.25}  # of the largest score
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _TEXT = "The first thing to check is that the two agree."
 
 
@@ -26,9 +32,8 @@ def export_folder(weights: Weights, out: Path, merge: bool, dtype: str) -> dict[
         raise UserError(f"--format hf is for runs on text, and {weights.origin} is not one. Export it as onnx or pt2.")
     recorded, target = TextPreprocessing.of(weights.preprocessing, weights.origin), Target(**weights.target or {})
     is_adapter = bool(recorded.lora.rank) and not merge
-    if is_adapter and recorded.base and (recorded.base.is_run or target.mean):
-        cause = "gives standardised values" if target.mean else "has a run for its base, which peft cannot load"
-        raise UserError(f"The adapter of {weights.origin} {cause}. Add --merge.")
+    if is_adapter and target.mean:
+        raise UserError(f"The adapter of {weights.origin} gives standardised values. Add --merge.")
     earlier = _earlier_files(out)
     model, ids = trained_model(weights, recorded), torch.tensor([recorded.encoder.to_classify([_TEXT])[0].tolist()])
     expected = _scores(model, ids) * torch.tensor(target.std or 1.0) + torch.tensor(target.mean or 0.0)
@@ -36,9 +41,10 @@ def export_folder(weights: Weights, out: Path, merge: bool, dtype: str) -> dict[
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as around:
-            write_checkpoint(
-                model.to(torch.bfloat16) if dtype == "bf16" else model, recorded, draft := Path(around, "new")
-            )
+            if is_adapter:
+                write_adapter(model, recorded, draft := Path(around, "new"))
+            else:
+                write_model(model, recorded, draft := Path(around, "new"), _TYPES[dtype])
             del model
             difference = (_scores(_loaded(draft, recorded, weights, is_adapter), ids) - expected).abs().max().item()
             if not difference <= _TOLERANCES[dtype] * max(1.0, expected.abs().max().item()):
@@ -83,7 +89,8 @@ def _move_in(draft: Path, names: list[str], out: Path, earlier: list[str]) -> No
 
 @torch.no_grad()
 def _scores(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    return model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids)).logits.float()
+    with ReadingAsNeeded():
+        return model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids)).logits.float()
 
 
 @torch.no_grad()
@@ -91,7 +98,7 @@ def _in_own_units(model: Any, target: Target) -> Any:
     """A regression learns standardised values, and transformers has no place for their scale but the last layer."""
     if target.mean:
         *_, head = (one for one in model.modules() if isinstance(one, torch.nn.Linear))
-        if head.bias is None:
+        if load_all(head).bias is None:
             raise UserError("This model's head has no bias to hold the values' mean. Use it through trainer.load.")
         std = torch.tensor(target.std)
         head.weight.mul_(std[:, None])
@@ -100,19 +107,15 @@ def _in_own_units(model: Any, target: Target) -> Any:
 
 
 def _loaded(folder: Path, recorded: TextPreprocessing, weights: Weights, is_adapter: bool) -> Any:
+    """transformers and peft read the files. The base's matrices are left in them until the pass needs each."""
     import peft
-    import transformers
 
-    kind = transformers.AutoModelForSequenceClassification if weights.classes else transformers.AutoModelForCausalLM
-    with explaining("transformers cannot load the export, so nothing is written"):
-        if not is_adapter:
-            return kind.from_pretrained(folder, dtype=torch.float32)
-        head = (
-            {"config": transformers.AutoConfig.from_pretrained(folder / "base")}
-            if weights.classes or recorded.args
-            else {}
-        )
-        base = kind.from_pretrained(
-            recorded.checkpoint.folder, dtype=torch.float32, ignore_mismatched_sizes=True, **head
-        )
-        return peft.PeftModel.from_pretrained(base, folder)
+    if not is_adapter:
+        written = checkpoint_as_run(ModelConfig(name=str(folder)))
+        return trained_model(written, TextPreprocessing.of(written.preprocessing, str(folder)))
+    base = first_model(weights, recorded.model_copy(update={"lora": LoraConfig()}))
+    for path in peft.LoraConfig.from_pretrained(str(folder)).modules_to_save or ():
+        for _, module in filter(lambda item: item[0].endswith(path), base.named_modules()):
+            load_all(module)
+    with explaining("peft cannot load the export, so nothing is written"):
+        return peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")

@@ -12,13 +12,15 @@ from trainer.checkpoint.sources import Weights
 from trainer.config.data import DataConfig
 from trainer.errors import UserError
 from trainer.models.calling import autocast
+from trainer.models.placeholders import load_all
 from trainer.text.encoding import context_of
 from trainer.text.generation import generate
 from trainer.text.inputs import inputs_in
 from trainer.text.preprocessing import TextPreprocessing
 from trainer.text.reading.forms import prompt_in
 from trainer.text.reading.streams import RowError
-from trainer.text.trained import merged, trained_model, with_trained
+from trainer.text.trained import trained_model, with_trained
+from trainer.text.writing import merged
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Generation:
 @dataclass
 class Generator:
     model: Any
-    """A model of transformers in eval mode, with any adapter merged into it."""
+    """A model of transformers in eval mode, with any adapter merged into it, unless its base is in 4 bits."""
     preprocessing: TextPreprocessing
     precision: str = "fp32"
     reading: DataConfig = field(default_factory=DataConfig)
@@ -42,8 +44,9 @@ class Generator:
     @classmethod
     def of(cls, weights: Weights, device: torch.device, model: nn.Module | None = None) -> "Generator":
         recorded = TextPreprocessing.of(weights.preprocessing, weights.origin)
-        own = trained_model(weights, recorded) if model is None else with_trained(model, weights)
-        return cls((merged(own) if model is None else own).to(device), recorded)
+        own = trained_model(weights, recorded, device) if model is None else with_trained(model, weights)
+        is_merged = model is None and not recorded.quantize_base
+        return cls(load_all(merged(own) if is_merged else own, device).to(device), recorded)
 
     @property
     def tokenizer(self) -> Any:

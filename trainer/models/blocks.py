@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from trainer.errors import UserError
+from trainer.models.hugging_face import is_pretrained
 from trainer.models.probe import Trial, versions_of
 
 _SMALL = 1 / 16  # of the activations. A larger module is cut further, if its parts cover most of it
@@ -53,9 +54,12 @@ class _Watch:
             size = sum(leaf.numel() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
             self.made.update({running: size for running, *_ in self._running})
         self._running.pop()
-        # A second run must find the same arguments, and must not fill a cache twice.
-        if versions != versions_of((args, kwargs)) or not all(
-            isinstance(v, _PLAIN) for v in tree_leaves((args, kwargs))
+        # A second run must find the same arguments, and must not fill a cache twice. A whole model of transformers is
+        # called with settings that end with the call.
+        if (
+            is_pretrained(module)
+            or versions != versions_of((args, kwargs))
+            or not all(isinstance(v, _PLAIN) for v in tree_leaves((args, kwargs)))
         ):
             self.unfit.add(module)
         if not self._running:

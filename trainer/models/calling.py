@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from trainer.models.casting import computing_types
 from trainer.models.hugging_face import left_in_eval_mode
 from trainer.utils import some_of
 
@@ -55,7 +56,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 def frozen_precision(model: nn.Module) -> str:
     """Returns the precision of a frozen base in 16 bits, which needs autocast to meet the fp32 parts."""
-    types = {parameter.dtype for parameter in model.parameters()}
+    types = computing_types(model)
     return "bf16" if torch.bfloat16 in types else "fp16" if torch.float16 in types else "fp32"
 
 

@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+from trainer.models.placeholders import is_deferred
 from trainer.models.probe import Trial
 from trainer.utils import first_line, log
 
@@ -30,6 +31,10 @@ def flops_per_input_value(trial: Trial) -> float | None:
 
 def _count(trial: Trial) -> int:
     trained = [parameter for parameter in trial.model.parameters() if parameter.requires_grad]
+    if is_deferred(trial.model):  # a backward pass costs a forward pass, and another for the weights that train
+        trial.run(counter := FlopCounterMode(display=False), sdpa_kernel(SDPBackend.MATH))
+        share = sum(map(Tensor.numel, trained)) / sum(map(Tensor.numel, trial.model.parameters()))
+        return round(counter.get_total_flops() * (2 + share))
     # The CPU's fused attention is not counted.
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), ExitStack() as hooks:
         for parameter in trained:  # a model that will be sharded may leave no room for its gradients

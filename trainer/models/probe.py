@@ -11,13 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from trainer.errors import UserError, is_out_of_memory
 from trainer.models.calling import Forward, TrainingModes, autocast, call_model, described, frozen_precision
 from trainer.models.head import LAYERS
 from trainer.models.hugging_face import unwrapped
+from trainer.models.placeholders import is_deferred
 from trainer.models.traceless import leaving_no_trace
+from trainer.models.weightless import Weightless
+from trainer.utils.trees import moved
 
 PROBE_SAMPLES = 2
 _LEAST_SAFE_CHANNELS = 8
@@ -50,14 +53,16 @@ class Trial:
         grad: bool = False,
         training: bool = False,
     ) -> Any:
-        """Returns the outputs, which are computed within some hooks or modes. The model stays as it was."""
+        """Returns the outputs on the host. They are computed within some hooks or modes. The model stays as it was."""
         model = self.model
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
         def forward(inputs: Any) -> Any:
-            return call_model(model, tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs), channels_last)
+            return call_model(model, moved(inputs, device), channels_last)
 
         with ExitStack() as stack, torch.set_grad_enabled(grad):
+            if is_deferred(model):
+                stack.enter_context(Weightless())
             stack.enter_context(leaving_no_trace(model))
             stack.callback((modes := TrainingModes(model)).restore)
             modes.train() if training else model.eval()
@@ -65,7 +70,8 @@ class Trial:
                 stack.enter_context(autocast(device, precision))
             for watcher in watchers:
                 stack.enter_context(watcher)
-            return self.passes(forward) if self.passes else forward(self.inputs)
+            outputs = self.passes(forward) if self.passes else forward(self.inputs)
+            return outputs if device.type == "cpu" else moved(outputs, torch.device("cpu"))
 
 
 def shape_of(inputs: Any) -> tuple[int, ...] | None:

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trainer.errors import UserError
+from trainer.models.placeholders import is_placeholder
 from trainer.models.state import plain_name
 from trainer.utils.patching import replaced
 
@@ -97,7 +98,9 @@ def leaving_no_trace(model: nn.Module) -> Iterator[Changes]:
     # BatchNorm's kernels do not declare that they write to their statistics, so every buffer is copied beforehand.
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if _is_dense(buffer) and buffer.is_contiguous()]
     flags = [(one, one.requires_grad) for one in model.parameters() if _is_dense(one)]
-    changes = Changes({plain_name(name): one for name, one in model.named_parameters() if _is_dense(one)})
+    changes = Changes(
+        {plain_name(name): one for name, one in model.named_parameters() if _is_dense(one) and not is_placeholder(one)}
+    )
     _watching.append(changes)
     try:
         with changes, replaced(nn.SyncBatchNorm, "forward", _BatchNorm.forward):

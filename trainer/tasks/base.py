@@ -61,6 +61,7 @@ class Task(ABC):
     base_digest: str | None = None  # of the checkpoint that the model was built from
     may_generate = True  # an evaluation may call `generate`, in code of the user's
     has_answers = False
+    may_vary = False  # its model may use other parameters in each micro-batch, although it is not the user's own
     spans_batch = False  # its loss is `whole_loss`, and its outputs have a row for each sample
 
     def forward(self, model: Forward, batch: Batch) -> Any:
@@ -111,6 +112,9 @@ class Task(ABC):
 
     def place(self, device: torch.device, precision: str) -> None:  # noqa: B027
         """Moves the task's other modules and tensors, such as class weights, to where the run computes."""
+
+    def give_back(self) -> None:  # noqa: B027
+        """Undoes what its passes have changed in the user's model. It is called after the last of them."""
 
     def fingerprints(self) -> dict[str, str]:
         """Returns a digest of each frozen module that no checkpoint holds, for a resume to compare."""

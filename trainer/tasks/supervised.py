@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from trainer.tasks.classification import top1, top5
 from trainer.tasks.feeding import Feed
 from trainer.tasks.predictions import Predictions
 from trainer.utils import first_line
+from trainer.utils.trees import moved
 
 
 @dataclass(eq=False)
@@ -77,8 +79,17 @@ class Supervised(Task):
 
     def place(self, device: torch.device, precision: str) -> None:
         for function in (self.loss_function, self.to_scores, *self.val_metrics.values()):
-            if isinstance(function, nn.Module):
-                function.to(device)
+            _place(function, device)
+
+
+def _place(function: Any, device: torch.device) -> None:
+    """Moves a module, and the tensors of a `partial` such as a loss's class weights, wherever it is wrapped."""
+    if isinstance(function, partial):
+        function.keywords.update(moved(dict(function.keywords), device))
+    elif isinstance(function, nn.Module):
+        for part in function.to(device).modules():
+            for inner in (one for one in vars(part).values() if isinstance(one, partial)):
+                _place(inner, device)
 
 
 def classification(

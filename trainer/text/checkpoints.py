@@ -13,6 +13,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
+from trainer.checkpoint.tensor_files import open_file
 from trainer.config.keys import did_you_mean
 from trainer.errors import TrainerError, UserError, is_out_of_memory
 from trainer.utils.extras import require
@@ -61,7 +64,24 @@ class Checkpoint:
 
     @property
     def weights(self) -> list[Path]:
-        return next(filter(None, (sorted(self.folder.glob(pattern)) for pattern, _ in _WEIGHTS)), [])
+        """Chooses among the folder's files as transformers does."""
+        for pattern, index in _WEIGHTS:
+            if (single := self.folder / pattern.replace("*", "")).is_file():
+                return [single]
+            if (self.folder / index).is_file():
+                with explaining(f"{self.folder / index} is damaged", "Fetch it again."):
+                    return [
+                        self.folder / name
+                        for name in sorted(set(json.loads((self.folder / index).read_bytes())["weight_map"].values()))
+                    ]
+        return []
+
+    @property
+    def stored_type(self) -> torch.dtype | None:
+        """Returns the type of its matrices, if they have one. Its config may claim another."""
+        files = [path for path in self.weights if path.suffix == ".safetensors"]
+        types = {one.dtype for path in files for one in open_file(path)[0].values() if one.ndim > 1}
+        return types.pop() if len(types) == 1 else None
 
     @cached_property
     def digest(self) -> str:
@@ -105,7 +125,7 @@ def _digest(files: list[Path]) -> str:
         ):  # the hub's cache names a large file by its digest
             digest.update(blob.encode())
             continue
-        with path.open("rb") as file:
+        with explaining(f"Cannot read {path}", "Fetch it again."), path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").hexdigest().encode())
     return digest.hexdigest()
 

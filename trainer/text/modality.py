@@ -20,7 +20,10 @@ from trainer.distributed.nodes import on_each_node
 from trainer.distributed.world import World
 from trainer.errors import UserError
 from trainer.modality import Modality, Purpose
+from trainer.models.calling import frozen_precision
+from trainer.models.casting import cast_as_needed
 from trainer.models.hugging_face import pretrained_parts
+from trainer.models.placeholders import load_all
 from trainer.models.state import state_tensors, weights_sha256
 from trainer.redaction import redacted
 from trainer.tasks.base import Task
@@ -35,10 +38,15 @@ from trainer.text.models import built, check_causal, of_the_base, with_adapter
 from trainer.text.module import TextData, text_data
 from trainer.text.preprocessing import Base, TextPreprocessing
 from trainer.text.reading.forms import texts_in
+from trainer.text.scoring import Shortcuts
+from trainer.text.shortcuts import has_dropout, proven_shortcuts
 from trainer.text.tasks import Prompts, token_task
 from trainer.text.templates import template_named
 from trainer.text.trained import checkpoint_as_run, run_as_checkpoint, trained_model
+from trainer.utils import log
+from trainer.utils.seeding import globals_restored
 
+_MOST_ANSWERING_ON_A_CPU = 600_000_000  # parameters. With more, the report's answers would take many minutes
 # By the kind of task, the keys that it has no use for.
 _NOT_FOR_TOKENS = (
     *("train.loss", "train.label_smoothing", "train.class_weights", "train.sampling", "train.repeats"),
@@ -47,7 +55,7 @@ _NOT_FOR_TOKENS = (
 _UNUSED = {
     "language_model": (*_NOT_FOR_TOKENS, "dpo.beta"),
     "preference": (*_NOT_FOR_TOKENS, "text.train_on"),
-    "labels": ("train.batch_tokens", "text.train_on", "text.template", "dpo.beta", "data.response"),
+    "labels": ("train.batch_tokens", "text.train_on", "text.template", "text.shortcuts", "dpo.beta", "data.response"),
 }
 
 
@@ -72,6 +80,13 @@ class Text(Modality):
             config.model.pretrained or config.model.weights
         ):
             raise UserError("LoRA and DPO change a model that has been trained. Set model.pretrained=true.")
+        if config.model.quantize_base and (model is not None or not config.lora.rank):
+            raise UserError("model.quantize_base freezes model.name, so an adapter must train. Add the config lora.")
+        if config.model.quantize_base and (config.backend.shards_weights or config.backend.param_dtype == "bf16"):
+            cause = config.backend.strategy if config.backend.shards_weights else "backend.param_dtype=bf16"
+            raise UserError(
+                f"{cause} cannot hold a base in 4 bits. Use backend/ddp or zero2, or remove model.quantize_base."
+            )
         own, self._device, self._is_given = config.model, world.device, model is not None
         if self._is_given:
             if config.lora.rank or not (parts := pretrained_parts(model)):
@@ -136,6 +151,7 @@ class Text(Modality):
             args=config.model.args,
             lora=config.lora,
             dpo=config.dpo,
+            quantize_base=config.model.quantize_base,
             max_tokens=encoder.max_tokens,
             piece_tokens=piece,
             train_on=config.text.train_on,
@@ -148,23 +164,28 @@ class Text(Modality):
 
     def new_model(self, config: Config, data: DataModule, example: Batch) -> nn.Module:
         assert isinstance(data, TextData) and self._checkpoint
-        encoder, precision = data.recorded.encoder, config.backend.precision
-        # A frozen base that is stored in bf16 stays so, where the run computes in bf16.
-        is_half = precision == "bf16" or (precision == "auto" and has_fast_bf16(self._device))
-        is_half &= bool(config.lora.rank) and encoder.description.config.dtype == torch.bfloat16 and not data.classes
+        encoder, backend, is_quantized = data.recorded.encoder, config.backend, bool(config.model.quantize_base)
+        precision = "bf16" if backend.param_dtype == "bf16" else backend.precision
+        # A frozen base that is stored in bf16 stays so. Where the run computes in bf16, so does all of it.
+        is_narrow = bool(config.lora.rank) and self._checkpoint.stored_type == torch.bfloat16 and not data.classes
+        is_half = is_narrow and (precision == "bf16" or (precision == "auto" and has_fast_bf16(self._device)))
         model, new = built(
             encoder,
             self._checkpoint if config.model.pretrained or config.model.weights else None,
             data.classes,
             data.target.kind if data.target else "multiclass",
             torch.bfloat16 if is_half else torch.float32,
+            self._device if is_quantized else None,
         )
         if not data.classes:
             check_causal(model, config.model.name)
-        return with_adapter(model, config.lora, new, bool(data.classes)) if config.lora.rank else model
+        model = with_adapter(model, config.lora, new, bool(data.classes)) if config.lora.rank else model
+        if not is_half:
+            cast_as_needed(model, torch.bfloat16 if is_narrow else None)
+        return model
 
     def make_task(self, request: TaskRequest, world: World) -> Task:
-        config, data, model = request.config, request.data, request.model
+        data, model = request.data, request.model
         assert isinstance(data, TextData)
         task: Task
         if data.classes:
@@ -175,9 +196,19 @@ class Text(Modality):
             raise UserError("Preferences are scored against the model that a run began with. Use `trainer eval RUN`.")
         else:
             records = cast("TextLoader", data.val or data.train).records
-            is_sharded = config.backend.shards_weights and world.processes > 1
-            prompts = Prompts.among(records, context_of(data.recorded.description), is_sharded)
-            task = token_task(data.recorded, model, prompts)
+            is_slow = (
+                world.device.type == "cpu" and sum(map(Tensor.numel, model.parameters())) > _MOST_ANSWERING_ON_A_CPU
+            )
+            prompts = (
+                None if is_slow else Prompts.among(records, context_of(data.recorded.description), world.processes > 1)
+            )
+            shortcuts = world.broadcast(
+                self._shortcuts(request.config, data.recorded, model) if world.is_main else None
+            )
+            assert shortcuts
+            task = token_task(data.recorded, model, shortcuts, prompts)
+        entries = data.recorded.description.config.get_text_config().to_dict().items()
+        task.may_vary = any(value and ("layerdrop" in name or "expert" in name) for name, value in entries)
         copies = [name for name, _ in task.model.named_parameters() if name.startswith("reference.")]
         task.borrowed = {*copies, *(() if self._is_given else of_the_base(model))}
         if not self._is_given or copies:
@@ -185,11 +216,25 @@ class Text(Modality):
             task.base_digest = digest[:16]
         return task
 
+    def _shortcuts(self, config: Config, recorded: TextPreprocessing, model: nn.Module) -> Shortcuts:
+        if not config.text.shortcuts:
+            return Shortcuts()
+        draws = has_dropout(model, of_the_adapter_alone=recorded.kind == "preference")
+        if not self._is_given and (frozen_precision(model) != "fp32" or config.model.quantize_base):
+            # Rounding would hide a difference, so the check is on a twin in fp32, which holds no matrix.
+            with globals_restored():
+                twin, new = built(recorded.encoder, self._checkpoint)
+                model = with_adapter(twin, config.lora, new, False)
+        shortcuts, notes = proven_shortcuts(model, draws)
+        for note in notes:
+            log.info(note)
+        return shortcuts
+
     def preprocessor(self, recorded: Any, origin: str) -> TextPreprocessing:
         return TextPreprocessing.of(recorded, origin)
 
     def trained_model(self, weights: Weights, named: ModelConfig | None) -> nn.Module:
-        return trained_model(weights, self.preprocessor(weights.preprocessing, weights.origin))
+        return load_all(trained_model(weights, self.preprocessor(weights.preprocessing, weights.origin)))
 
     def published(self, config: ModelConfig) -> tuple[Weights, dict[str, int]]:
         return checkpoint_as_run(config), {}

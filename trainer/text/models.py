@@ -2,19 +2,25 @@
 
 import re
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import nn
 
+from trainer.checkpoint.tensor_files import open_file
 from trainer.config.text import LoraConfig
 from trainer.errors import UserError
 from trainer.models.hugging_face import is_peft
+from trainer.models.placeholders import deferring_new_parameters, load_all, settle
+from trainer.models.probe import Trial
 from trainer.models.state import own_tensors
 from trainer.text.checkpoints import Checkpoint, explaining
 from trainer.text.encoding import Encoder
 from trainer.utils import some_of
+from trainer.utils.extras import require
+from trainer.utils.seeding import globals_restored
 
 # By transformers' names for them.
 LABEL_KINDS = {
@@ -35,15 +41,21 @@ def built(
     classes: Sequence[str] | None = None,
     label_kind: str = "multiclass",
     dtype: torch.dtype = torch.float32,
+    quantized_on: torch.device | None = None,
 ) -> tuple[Any, set[str]]:
     """Returns a classifier, or without classes a language model, and the names of its weights that are new.
 
-    Without a checkpoint, all of them are drawn at random.
+    Its matrices are placeholders with recipes. Without a checkpoint, all its weights are drawn at random.
+    With `quantized_on`, it is loaded there, in 4 bits.
     """
     import transformers
 
     config, name = deepcopy(encoder.description.config), checkpoint.name if checkpoint else "the model"
     kind: Any = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModelForCausalLM
+    if getattr(config, "quantization_config", None):
+        raise UserError(
+            f"{name} is stored quantized. Name its original, and set model.quantize_base=nf4 if it is too large."
+        )
     if classes:
         config.id2label, config.label2id = dict(enumerate(classes)), {one: at for at, one in enumerate(classes)}
         config.problem_type = next(name for name, own in LABEL_KINDS.items() if own == label_kind)
@@ -51,16 +63,13 @@ def built(
     elif config.is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder, and this task needs a causal language model. Name one.")
     # Fused attention hides its dropout, whose draws the processes that share a micro-batch must agree on.
-    settings = {"dtype": dtype, "trust_remote_code": False} | (
-        {"attn_implementation": "eager"} if drops_attention(config) else {}
-    )
+    settings: dict[str, Any] = {"dtype": dtype} | ({"attn_implementation": "eager"} if drops_attention(config) else {})
     with explaining(f"transformers cannot build {name} as a {'classifier' if classes else 'causal language model'}"):
-        if checkpoint is None:
-            model, new = kind.from_config(config, **settings), set()
-        else:
-            settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-            model, found = kind.from_pretrained(checkpoint.folder, config=config, **settings)
-            new = {*found["missing_keys"], *(one for one, *_ in found["mismatched_keys"])}
+        with globals_restored() if checkpoint else nullcontext(), deferring_new_parameters():
+            model, new = kind.from_config(deepcopy(config), trust_remote_code=False, **settings), set[str]()
+        if checkpoint:
+            model, new = _loaded(type(model), config, checkpoint, settings | _in_4_bits(quantized_on, dtype))
+        settle(model)
     if lacking := sorted(one for one in new if not classes or _is_of_the_body(model, one)):
         raise UserError(
             f"{name} has no fitting weights for {some_of(lacking)}, which would start at random. Name another "
@@ -72,16 +81,41 @@ def built(
     return model.train(), new
 
 
+def _loaded(kind: Any, config: Any, checkpoint: Checkpoint, settings: dict[str, Any]) -> tuple[Any, set[str]]:
+    """transformers renames, ties and converts the stored tensors as it always does, and none of them is read for it."""
+    if config.__class__ is not kind.config_class:  # the language model within a model of several modalities
+        config = config.get_text_config()
+    source: dict[str, Any] = {"pretrained_model_name_or_path": checkpoint.folder}
+    if checkpoint.weights[0].suffix == ".safetensors" and "quantization_config" not in settings:
+        tensors = {name: one for path in checkpoint.weights for name, one in open_file(path)[0].items()}
+        source = {"pretrained_model_name_or_path": None, "state_dict": tensors}
+    # The hub's kernels are code that is downloaded, and they would not fit sharded weights or `backend.exact`.
+    settings = settings | {"use_kernels": False}
+    model, found = kind.from_pretrained(
+        **source, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **settings
+    )
+    model.name_or_path = str(checkpoint.folder)
+    return model, {*found["missing_keys"], *(one for one, *_ in found["mismatched_keys"])}
+
+
+def _in_4_bits(device: torch.device | None, dtype: torch.dtype) -> dict[str, Any]:
+    if device is None:
+        return {}
+    require("model.quantize_base", "bitsandbytes")
+    from transformers import BitsAndBytesConfig
+
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    return {"quantization_config": settings, "device_map": {"": device}}
+
+
 def _is_of_the_body(model: Any, name: str) -> bool:
     return name.startswith(f"{model.base_model_prefix}.") and ".pooler." not in name
 
 
-@torch.no_grad()
 def check_causal(model: Any, name: str) -> None:
     """transformers gives BERT a head for the next token too, which would then learn to copy it."""
-    was_training, ids = model.training, torch.tensor([[1, 2, 3], [1, 2, 4]], device=model.device)
-    first, second = model.eval()(input_ids=ids, use_cache=False).logits.float()
-    model.train(was_training)
+    inputs = {"input_ids": torch.tensor([[1, 2, 3], [1, 2, 4]]), "use_cache": False}
+    first, second = Trial(model, inputs).run().logits.float()
     if (first - second)[:2].abs().max() > 1e-3 * (first - second)[2].abs().max():
         raise UserError(
             f"{name} looks at later tokens, so it cannot learn to predict them. Name a causal language model."
@@ -94,25 +128,16 @@ def with_adapter(model: Any, lora: LoraConfig, new: Collection[str], classifies:
     from transformers.pytorch_utils import Conv1D
 
     assert lora.rank
-    targets = (
-        lora.targets
-        if lora.targets == "all-linear"
-        else [lora.targets]
-        if isinstance(lora.targets, str)
-        else list(lora.targets)
-    )
-    paths = [path for path, _ in model.named_modules()]
-    for target in () if isinstance(targets, str) else targets:
-        if not any(f".{path}".endswith(f".{target}") for path in paths):
-            layers = dict.fromkeys(
-                path.rpartition(".")[2] for path, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D)
-            )
-            raise UserError(f"lora.targets has {target}, and the model has {some_of(layers, 12)}. Name some of those.")
-    heads = (
-        {name for name, one in model.named_children() if one is not model.base_model and list(one.parameters())}
-        if classifies
-        else set()
-    )
+    layers = [path for path, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D | nn.Embedding)]
+    targets: Any = [lora.targets] if isinstance(lora.targets, str) else list(lora.targets)
+    if lora.targets == "all-linear":
+        targets = _all_linear(model)
+    for target in () if lora.targets == "all-linear" else targets:
+        if not any(f".{path}".endswith(f".{target}") for path in layers):
+            names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
+            raise UserError(f"lora.targets has {target}, and the model has {some_of(names, 12)}. Name some of those.")
+    children = model.named_children() if classifies else ()
+    heads = {name for name, one in children if one is not model.base_model and list(one.parameters())}
     settings = peft.LoraConfig(
         task_type="SEQ_CLS" if classifies else "CAUSAL_LM",
         r=lora.rank,
@@ -123,8 +148,18 @@ def with_adapter(model: Any, lora: LoraConfig, new: Collection[str], classifies:
         or None,
         fan_in_fan_out=any(isinstance(one, Conv1D) for one in model.modules()),
     )
+    for path in settings.modules_to_save or ():  # peft copies them
+        load_all(model.get_submodule(path))
     with explaining("peft cannot adapt this model", "Check lora.targets."):
         return peft.get_peft_model(model, settings).train()
+
+
+def _all_linear(model: Any) -> str | list[str]:
+    """peft would also adapt experts that are stored as one tensor, and compute a whole copy of them in each pass."""
+    if not any(one.ndim == 3 and "expert" in name for name, one in model.named_parameters()):
+        return "all-linear"
+    prefix = model.base_model_prefix
+    return [path for path, one in model.base_model.named_modules(prefix=prefix) if isinstance(one, nn.Linear)]
 
 
 def of_the_base(model: nn.Module) -> set[str]:

@@ -33,6 +33,7 @@ class TextPreprocessing(BaseModel):
     args: dict[str, Any] = {}
     lora: LoraConfig = LoraConfig()
     dpo: DpoConfig = DpoConfig()
+    quantize_base: str | None = None
     max_tokens: int
     piece_tokens: int
     train_on: str = "auto"

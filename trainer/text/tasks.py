@@ -9,17 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.data import Batch
+from trainer.data import Batch, to_device
 from trainer.data.records import evenly_spaced
 from trainer.models.calling import Forward
 from trainer.tasks.base import Task
 from trainer.tasks.counts import labels_counted
 from trainer.tasks.named_metrics import IGNORED
 from trainer.text.encoding import FLAG
+from trainer.text.packing import arranged
 from trainer.text.preprocessing import TextPreprocessing
 from trainer.text.records import TokenRecords
-from trainer.text.scoring import Scoring
+from trainer.text.scoring import Scoring, Shortcuts
 
+_MULTIPLE = 64  # of tokens in a packed sequence, in half precision
 _PROMPTS, _LOOKED_AT, _NEW_TOKENS, _OF_A_DOCUMENT = 4, 32, 64, 16
 
 
@@ -29,11 +31,11 @@ class Prompts:
 
     tokens: Sequence[list[int]]
     new_tokens: int
-    is_sharded: bool
+    in_step: bool  # several processes generate, and may share the weights
     tokenizer: Any
 
     @classmethod
-    def among(cls, records: TokenRecords, context: int | None, is_sharded: bool) -> "Prompts":
+    def among(cls, records: TokenRecords, context: int | None, in_step: bool) -> "Prompts":
         """Takes the shortest of some rows from all over the set."""
         rows = (records.row(index)[0] for index in evenly_spaced(len(records), _LOOKED_AT))
         starts = (
@@ -42,23 +44,37 @@ class Prompts:
         )
         chosen = sorted(dict.fromkeys(tuple((one & ~FLAG).tolist()) for one in starts), key=len)[:_PROMPTS]
         room = min(_NEW_TOKENS, context - len(chosen[-1])) if context else _NEW_TOKENS
-        return cls(list(map(list, chosen)), room, is_sharded, records.tokenizer)
+        return cls(list(map(list, chosen)), room, in_step, records.tokenizer)
 
 
 class OnTokens(Task):
     may_generate = False
     compares = False
 
-    def __init__(self, model: nn.Module, prompts: Prompts | None = None) -> None:
-        self.model, self._prompts, self.has_answers = Scoring(model, self.compares), prompts, prompts is not None
+    model: Scoring
+
+    def __init__(self, model: nn.Module, shortcuts: Shortcuts, prompts: Prompts | None = None) -> None:
+        self.model, self._prompts, self.has_answers = (
+            Scoring(model, self.compares, shortcuts),
+            prompts,
+            prompts is not None,
+        )
+        self._multiple = 1
+
+    def place(self, device: torch.device, precision: str) -> None:
+        self._multiple = 1 if precision == "fp32" else _MULTIPLE
+
+    def give_back(self) -> None:
+        self.model.give_back()
 
     def forward(self, model: Forward, batch: Batch) -> Any:
-        return model({**batch.inputs, "labels": batch.targets})
+        inputs = arranged(batch.on_host, self.model.shortcuts.packs, self.compares, self._multiple)
+        return model(to_device(inputs, batch.targets.device))
 
     def answers(self, model: Forward) -> list[tuple[str, str]]:
         own = self._prompts
         assert own
-        written = model({"prompts": own.tokens, "max_new_tokens": own.new_tokens, "synced_gpus": own.is_sharded})
+        written = model({"prompts": own.tokens, "max_new_tokens": own.new_tokens, "synced_gpus": own.in_step})
         return [
             (own.tokenizer.decode(asked), own.tokenizer.decode(said))
             for asked, said in zip(own.tokens, written, strict=True)
@@ -106,9 +122,11 @@ class Preference(OnTokens):
         return figures if training else figures | self.losses(outputs, batch)
 
 
-def token_task(recorded: TextPreprocessing, model: nn.Module, prompts: Prompts | None = None) -> OnTokens:
+def token_task(
+    recorded: TextPreprocessing, model: nn.Module, shortcuts: Shortcuts, prompts: Prompts | None = None
+) -> OnTokens:
     if recorded.kind == "language_model":
-        return NextToken(model, prompts)
-    task = Preference(model, prompts)
+        return NextToken(model, shortcuts, prompts)
+    task = Preference(model, shortcuts, prompts)
     task.beta = recorded.dpo.beta
     return task

@@ -1,4 +1,4 @@
-"""The model of a run on text, built again from its weights and its base, and written as a checkpoint."""
+"""The model of a run on text, built again from its weights and its base."""
 
 import shutil
 from pathlib import Path
@@ -11,37 +11,42 @@ from trainer.config.data import DataConfig
 from trainer.config.schema import ModelConfig
 from trainer.data.targets import Target
 from trainer.errors import UserError
-from trainer.models.hugging_face import is_peft
+from trainer.models.placeholders import assign
 from trainer.models.state import weights_sha256
 from trainer.storage.cache import entry_folder, locked_cache
-from trainer.text.checkpoints import Checkpoint, explaining, find_checkpoint
+from trainer.text.checkpoints import Checkpoint, find_checkpoint
 from trainer.text.encoding import token_limits
 from trainer.text.models import LABEL_KINDS, built, stored_tensors, with_adapter
 from trainer.text.preprocessing import Base, TextPreprocessing
+from trainer.text.writing import merged, write_model
 from trainer.utils import some_of
 from trainer.utils.seeding import globals_restored
 
+_HOST = torch.device("cpu")
 
-def trained_model(weights: Weights, recorded: TextPreprocessing) -> Any:
-    """Returns the model in fp32 and in eval mode, with its adapter if it has one."""
-    from transformers.initialization import no_init_weights
 
+def trained_model(weights: Weights, recorded: TextPreprocessing, device: torch.device = _HOST) -> Any:
+    """Returns the model in fp32 and in eval mode, with its adapter if it has one. Its matrices are not read yet.
+
+    A base in 4 bits is, and goes onto the `device`.
+    """
     if not (recorded.files and weights.tensors):
-        return with_trained(first_model(weights, recorded), weights)
-    with no_init_weights(), globals_restored():
-        model = built(recorded.encoder, None, weights.classes, Target(**weights.target or {}).kind)[0]
-    model.tie_weights()
-    return with_trained(model, weights)
+        return with_trained(first_model(weights, recorded, device), weights)
+    with globals_restored():
+        return with_trained(
+            built(recorded.encoder, None, weights.classes, Target(**weights.target or {}).kind)[0], weights
+        )
 
 
-def first_model(weights: Weights, recorded: TextPreprocessing) -> Any:
-    """Returns the model that the run began with."""
+def first_model(weights: Weights, recorded: TextPreprocessing, device: torch.device = _HOST) -> Any:
+    """Returns the model that the run began with, in the same way."""
     if recorded.base is None:
         raise UserError(
             f"The run of {weights.origin} began with a model that was passed to fit, and keeps no copy of it."
         )
+    kind, quantized_on = Target(**weights.target or {}).kind, device if recorded.quantize_base else None
     with globals_restored():
-        model, new = built(recorded.encoder, recorded.checkpoint, weights.classes, Target(**weights.target or {}).kind)
+        model, new = built(recorded.encoder, recorded.checkpoint, weights.classes, kind, quantized_on=quantized_on)
         return with_adapter(model, recorded.lora, new, bool(weights.classes)) if recorded.lora.rank else model
 
 
@@ -54,7 +59,7 @@ def with_trained(model: Any, weights: Weights) -> Any:
             "pass that to trainer.load too."
         )
     for name, tensor in targets.items():
-        tensor.copy_(offered[name])
+        assign(tensor, offered[name])
     return model.eval()
 
 
@@ -79,34 +84,6 @@ def checkpoint_as_run(config: ModelConfig) -> Weights:
     return Weights(config.name, {}, classes, recorded.model_dump(), target={"kind": kind}, modality="text")
 
 
-def merged(model: Any) -> Any:
-    return model.merge_and_unload() if is_peft(model) else model
-
-
-def write_checkpoint(model: Any, recorded: TextPreprocessing, folder: Path) -> None:
-    """Writes a model, or its adapter, with the tokenizer and the template that it was trained with."""
-    import transformers
-
-    with explaining(f"Cannot write {folder}", "Check that the disk has room."):
-        if is_peft(model):
-            assert recorded.base
-            settings = model.peft_config["default"]
-            settings.base_model_name_or_path, settings.revision = recorded.base.name, recorded.base.revision
-            model.save_pretrained(folder, save_embedding_layers=False)
-            if not model.can_generate() or recorded.args:  # the base's own config has other classes or sizes
-                model.get_base_model().config.save_pretrained(folder / "base")
-            (folder / "README.md").unlink(missing_ok=True)  # a form with nothing filled in
-        else:
-            # A save refuses settings for sampling without do_sample, which published checkpoints have.
-            generation = model.generation_config if model.can_generate() else None
-            model.generation_config = generation and transformers.GenerationConfig()
-            model.save_pretrained(folder)
-            model.generation_config = generation
-        recorded.description.tokenizer.save_pretrained(folder)
-        if model.can_generate():
-            model.generation_config.to_json_file(folder / "generation_config.json")
-
-
 def run_as_checkpoint(location: str, config: DataConfig, retry_seconds: float = RETRY_SECONDS) -> Checkpoint:
     """Writes a run's model into the cache, with any adapter merged, so that another run can start from it."""
     weights = read_weights(location, retry_seconds)
@@ -120,7 +97,7 @@ def run_as_checkpoint(location: str, config: DataConfig, retry_seconds: float = 
     with locked_cache(entry := entry_folder(config, "models", f"{digest} {recorded.template}")):
         if not (entry / "model").is_dir():
             shutil.rmtree(entry / "draft", ignore_errors=True)
-            write_checkpoint(merged(trained_model(weights, recorded)), recorded, entry / "draft")
+            write_model(merged(trained_model(weights, recorded)), recorded, entry / "draft")
             (entry / "draft").rename(entry / "model")
     name = location if "://" in location else str(Path(location).expanduser().absolute())
     return Checkpoint(name, None, entry / "model", digest)

@@ -10,6 +10,7 @@ EXTRAS = {
     "export": ("onnx", "onnxruntime", "onnxscript", "torchao"),
     "nasbench": ("google_crc32c",),
     "plots": ("matplotlib",),
+    "qlora": ("bitsandbytes",),
     "science": ("h5py", "imagecodecs", "netCDF4", "tifffile"),
     "text": ("transformers", "peft", "datasets", "pyarrow"),
 }

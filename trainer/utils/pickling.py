@@ -24,8 +24,24 @@ class Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
+class ToTheHost(Pickler):
+    """A tensor on a GPU would be unpickled on that same GPU by every process."""
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and type(value) in (torch.Tensor, torch.nn.Parameter) and value.device.type not in ("cpu", "meta"):
+            own = (
+                torch.nn.Parameter(value.detach().cpu(), value.requires_grad)
+                if type(value) is torch.nn.Parameter
+                else value.detach().cpu()
+            )
+            vars(own).update(vars(value))
+            return own.__reduce_ex__(2)
+        return super().reducer_override(value)
+
+
 def dumps(value: Any) -> bytes:
-    Pickler(stream := io.BytesIO()).dump(value)
+    ToTheHost(stream := io.BytesIO()).dump(value)
     return stream.getvalue()
 
 

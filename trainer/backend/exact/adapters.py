@@ -93,6 +93,8 @@ class ExactDdp(_Exact, DdpBackend):
             parameter.data = parameter.data.contiguous()  # as the sharded backends have it
             if self.world.processes > 1:
                 dist.broadcast(parameter.data, src=0)
+        for state in self.optimizer.state.values():  # Adagrad makes it when it is built
+            state |= {key: value.to(self.world.device) for key, value in state.items() if key not in self._scalar_keys}
         trained = {name: parameter for name, parameter in self.parameters.items() if name not in self._frozen}
         stretch = math.ceil(sum(parameter.numel() for parameter in trained.values()) / self.world.processes)
         self._flat = torch.zeros(self.world.processes, stretch, dtype=self._trained[0].dtype, device=self.world.device)

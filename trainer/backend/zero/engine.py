@@ -29,7 +29,6 @@ from trainer.config.plan import MicroBatch
 from trainer.distributed.world import longest_wait
 from trainer.errors import RunError
 from trainer.models.calling import call_model
-from trainer.models.placeholders import placeholder_like
 from trainer.optim.state import encoded
 from trainer.utils.quiet import STDOUT, silenced
 
@@ -57,7 +56,9 @@ class ZeroBackend(Backend):
         self._cleanup.enter_context(overriding_deepspeed(self.layout.precision))
         # DeepSpeed makes its masters from weights that it has already rounded, and keeps none of a frozen one.
         self._halved = self.config.backend.param_dtype == "bf16"
-        self._given = {name: p.data for name, p in self.parameters.items() if self._halved and self.world.is_main}
+        given = self.parameters.items() if self._halved and self.world.is_main else ()
+        self._given = {name: parameter.data for name, parameter in given if name not in self._recipes}
+        self._unrounded: dict[str, Shard] = {}  # this process's part of each frozen weight that has a recipe
         self._types = {name: parameter.dtype for name, parameter in self.parameters.items()}
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
         self._snapshot = ModelSnapshot(self.model)
@@ -76,6 +77,7 @@ class ZeroBackend(Backend):
             if self.stage == 3:
                 gather_whole(map(self.model.get_submodule, self.layout.whole_modules))
                 partition(self.model, settings, self.world.device)
+                self._read_shards(self._shard_of)
             self.wrapped, _ = self.accelerator.prepare(self.model, self.optimizer)
         self._zero = self.wrapped.optimizer
         if isinstance(self.optimizer, Adagrad):
@@ -85,7 +87,7 @@ class ZeroBackend(Backend):
         self._partitions = local_partitions(self._zero, self.parameters, self.stage, self.world.rank)
         if self._halved:
             self._fill_masters()
-        elif self.stage < 3 and not self.config.backend.offload_optimizer:
+        elif not self.config.backend.offload_optimizer:
             drop_copies(self._zero, self.stage, self.world.rank)
         if self.whole_tensors:
             self.whole_tensors.locate(self._masters(), flat_tensors(self._zero, self.stage)[0].device)
@@ -93,8 +95,18 @@ class ZeroBackend(Backend):
         self._same_parameters = SameParametersCheck(self.parameters, self.world, "ZeRO")
 
     def _fill_masters(self) -> None:
+        for name, recipe in self._recipes.items():
+            own = self._shard_of(self.parameters[name])
+            if name in self._frozen and recipe.dtype == own.values.dtype:
+                self._unrounded[name] = own
+                continue
+            values = recipe.part(own.start or 0, len(own.values))
+            if name in self._frozen:
+                self._unrounded[name] = Shard(own.shape, own.start, values.clone())
+            elif part := self._partitions.get(name):
+                part.view(part.flat).copy_(values)
         for name in self.parameters:
-            if name not in self._frozen:
+            if name not in self._frozen and name not in self._recipes:
                 whole = self._from_main(name, self._given.pop(name, None)).flatten()
                 if part := self._partitions.get(name):
                     part.view(part.flat).copy_(whole[part.start : part.start + part.length])
@@ -159,7 +171,7 @@ class ZeroBackend(Backend):
         shards = self._masters() | {name: Shard(self._shapes[name], 0, values) for name, values in self._given.items()}
         for name in () if self._halved else self._frozen:
             shards[name] = Shard(self._shapes[name], *local_shard(self.parameters[name], self.stage, self.world.rank))
-        return shards
+        return shards | self._unrounded
 
     def copy_optimizer_state(self) -> dict[tuple[str, str], Shard]:
         copies = {}
@@ -209,20 +221,16 @@ class ZeroBackend(Backend):
         if self.gives_model_back:
             self.model.to(self._home)
 
-    def _given_back(self, name: str) -> Tensor:
-        whole = self._whole(name)
-        return whole.to(self._home, copy=True) if self.gives_model_back else placeholder_like(whole)
-
     def _whole(self, name: str) -> Tensor:
         from deepspeed.runtime.zero import GatheredParameters
 
         if not self._halved:
             with GatheredParameters(parameter := self.parameters[name], enabled=self.stage == 3):
                 return parameter.detach()
-        if name in self._frozen:
+        if name in self._frozen and name not in self._unrounded:
             return self._from_main(name, self._given.get(name))
         whole = zeros(self._shapes[name], device=self.world.device)
-        if part := self._partitions.get(name):
-            whole.view(-1)[part.start : part.start + part.length] = part.view(part.flat)
+        if own := self._unrounded.get(name) or self._masters().get(name):
+            whole.view(-1).narrow(0, own.start or 0, len(own.values)).copy_(own.values)
         self.world.all_reduce_on_device(whole.view(-1).view(int32))  # as bits, of which one process has any
-        return whole
+        return whole.to(self._types[name])

@@ -76,7 +76,14 @@ def publish(zero_optimizer: Any, stage: int) -> None:
 
 
 def drop_copies(zero_optimizer: Any, stage: int, rank: int) -> None:
-    """Stages 1 and 2 are made for half-precision weights, and keep copies that fp32 ones on the device do not need."""
+    """ZeRO is made for half-precision weights, and keeps copies that fp32 ones on the device do not need."""
+    if stage == 3:
+        for master, own in zip(
+            flat_tensors(zero_optimizer, 3), zero_optimizer.fp16_partitioned_groups_flat, strict=True
+        ):
+            if own is not None and (own.device, own.dtype) == (master.device, master.dtype):
+                master.data = own.data
+        return
     for master, partitions in zip(
         flat_tensors(zero_optimizer, stage), zero_optimizer.parallel_partitioned_bit16_groups, strict=True
     ):

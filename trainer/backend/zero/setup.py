@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import nn
 
 from trainer.config import Config
 from trainer.errors import UserError
+from trainer.models.placeholders import recipe_of
 from trainer.utils.imports import without_collecting
 from trainer.utils.patching import replaced
 
@@ -84,14 +85,16 @@ def gather_whole(modules: Iterable[nn.Module]) -> None:
 
 def partition(model: nn.Module, settings: dict[str, Any], device: torch.device) -> None:
     """Shards one parameter at a time, from the first process. The engine would first put them all on each device."""
+    from deepspeed import comm
     from deepspeed.runtime.zero import Init
 
-    halves = "bf16" in settings
+    halves, unread = "bf16" in settings, {one for one in model.parameters() if recipe_of(one)}
 
     class FromPlaceholders(Init):
         def _zero_init_param(self, parameter: nn.Parameter) -> None:
             parameter.data = parameter.data.contiguous().to(torch.bfloat16 if halves else parameter.dtype)
-            super()._zero_init_param(parameter)
+            with replaced(comm, "broadcast", lambda *_: None) if parameter in unread else nullcontext():
+                super()._zero_init_param(parameter)
 
     FromPlaceholders(module=model, config_dict_or_path=settings, dtype=torch.bfloat16 if halves else torch.float32)
     # The engine does not move a model that is partitioned already.
@@ -112,9 +115,9 @@ def deepspeed_settings(
     # DeepSpeed's defaults suit billions of parameters: a 2 GB bucket, and a smaller model stays gathered whole.
     bucket = min(max(size // 8, _LEAST_BUCKET), _MOST_BUCKET)
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket}
-    if device.type == "cuda":
-        zero["overlap_comm"] = True
     if stage == 3:
+        zero["overlap_comm"] = device.type == "cuda"  # in the other stages it makes a backward pass wait for the device
+        zero["sub_group_size"] = bucket  # an update copies the gradients of so many values at a time
         zero |= {f"stage3_{key}": bucket for key in ("prefetch_bucket_size", "max_reuse_distance")}
         zero["stage3_max_live_parameters"] = 2 * bucket
     else:

@@ -16,6 +16,8 @@ def decode_into(pixels: Tensor, encoded: dict[int, tuple[bytes, Box]], interpola
     from torchvision.io import ImageReadMode, decode_jpeg
 
     files = [torch.frombuffer(bytearray(content), dtype=torch.uint8) for content, _ in encoded.values()]
+    if pixels.is_cuda:  # nvJPEG writes on a stream of its own, into blocks that queued kernels may still read
+        torch.cuda.current_stream(pixels.device).synchronize()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # its successor is a package for video

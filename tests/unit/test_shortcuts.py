@@ -1,0 +1,113 @@
+"""Packed rows and the fused head against a model's own forward pass, with real weights."""
+
+import pytest
+import torch
+import transformers
+from torch.nn import functional
+
+from support import text
+from trainer import load_config
+from trainer.data import Batch
+from trainer.distributed.world import alone
+from trainer.engine.objects import UserObjects
+from trainer.engine.resolve import resolve_run
+from trainer.models.placeholders import load_all
+from trainer.text import head
+from trainer.text.scoring import Shortcuts
+from trainer.text.shortcuts import proven_shortcuts
+
+BOTH, HEAD = Shortcuts(True, True), Shortcuts(False, True)
+NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MODELS = {
+    "Llama": ({"tie_word_embeddings": True}, BOTH),
+    "Qwen2": ({"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, BOTH),
+    "Qwen3": ({}, BOTH),
+    "Mistral": ({"sliding_window": 9}, BOTH),
+    "Gemma2": (
+        {
+            "sliding_window": 9,
+            "final_logit_softcapping": 0.5,
+            "attn_logit_softcapping": 0.2,
+            "query_pre_attn_scalar": 2,
+        },
+        BOTH,
+    ),
+    "Cohere": ({"logit_scale": 0.3}, BOTH),
+    "Granite": ({"logits_scaling": 3.0}, BOTH),
+    "Phi": ({}, BOTH),  # its head has a bias
+    "GPT2": (NO_DROPOUT, BOTH),
+    "Mixtral": (EXPERTS, BOTH),
+    "Mamba": ({"state_size": 4}, HEAD),
+    "Lfm2": ({"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}, HEAD),
+}
+
+
+def resolved(recipe, kind, *settings, **sizes):
+    text.checkpoint("tiny", kind, "LMHeadModel" if kind == "GPT2" else "ForCausalLM", **sizes)
+    text.write_rows("rows.jsonl", text.pairs(8))
+    config = load_config(
+        recipe, "model.name=tiny", "data.source=rows.jsonl", "data.holdout=0", "backend.precision=fp32", *settings
+    )
+    return resolve_run(config, UserObjects(), alone())
+
+
+def own_scores(model, batch):
+    """Each row goes through the model alone."""
+    lengths = batch.inputs["attention_mask"].sum(1)
+    rows = zip(batch.inputs["input_ids"], batch.targets, lengths, strict=True)
+    return torch.stack(
+        [
+            -functional.cross_entropy(
+                model(ids[None, :n], use_cache=False).logits[0, :-1], labels[1:n], reduction="sum"
+            )
+            for ids, labels, n in rows
+        ]
+    )
+
+
+@pytest.mark.parametrize("recipe", ["sft", "dpo"])
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_scores_and_gradients_are_the_models_own(kind, recipe, monkeypatch):
+    monkeypatch.setattr(head, "_SCORES_AT_A_TIME", 1)
+    spec = resolved(recipe, kind, **MODELS[kind][0])
+    task, batch = spec.task, spec.data.train.batch(torch.arange(8).numpy())
+    assert task.model.shortcuts == MODELS[kind][1]
+    load_all(task.model)
+    plain = transformers.AutoModelForCausalLM.from_pretrained("tiny", attn_implementation="eager")
+    found, expected = task.forward(lambda inputs: task.model(**inputs), batch)["scores"], own_scores(plain, batch)
+    weights = torch.linspace(-1, 1, len(found)) if recipe == "dpo" else torch.ones(len(found))
+    for scores in (found, expected):
+        (scores @ weights / (batch.targets != -100).sum()).backward()
+    assert found.tolist() == pytest.approx(expected.tolist(), rel=1e-5)
+    theirs = dict(plain.named_parameters())
+    assert max((one.grad - theirs[name].grad).abs().max() for name, one in spec.model.named_parameters()) < 1e-5
+
+
+def test_a_pair_computes_its_prompt_once():
+    spec = resolved("dpo", "Llama")
+    batch, seen = spec.data.train.batch(torch.arange(1).numpy()), {}
+    spec.task.forward(seen.update, batch)
+    prompt = int((batch.targets[0] != -100).int().argmax())
+    assert seen["input_ids"].numel() == batch.inputs["attention_mask"].sum() - prompt
+
+
+def test_a_model_that_differs_takes_the_ordinary_path_and_the_run_says_so(messages):
+    assert resolved("sft", "GPT2").task.model.shortcuts == HEAD and "because dropout" in messages.text
+    assert resolved("sft", "Llama", "text.shortcuts=false").task.model.shortcuts == Shortcuts()
+    model = transformers.AutoModelForCausalLM.from_pretrained("tiny")
+    model.model.norm.register_forward_hook(lambda _module, _inputs, hidden: hidden + hidden.cumsum(1) / 100)
+    shortcuts, [note] = proven_shortcuts(model, draws=False)
+    assert shortcuts == HEAD and "if they were packed" in note
+    model.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits * 1.01)
+    assert proven_shortcuts(model, draws=False)[0] == Shortcuts()
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_a_micro_batch_without_labels_gives_zeros():
+    spec = resolved("sft", "Llama")
+    task, ids = spec.task, torch.tensor([[4, 5]])
+    load_all(task.model)
+    batch = Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, torch.full_like(ids, -100))
+    task.losses(task.forward(lambda inputs: task.model(**inputs), batch), batch)["loss"].backward()
+    assert not any(one.grad.any() for one in spec.model.parameters())
