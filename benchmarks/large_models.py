@@ -27,7 +27,7 @@ from trainer.engine.memory import Footprint
 from trainer.models.placeholders import values_of
 
 # The width, layers and vocabulary of each Llama.
-TINY, SMALL, MEDIUM, FULL = (64, 2, 512), (768, 10, 32000), (1024, 12, 16000), (1024, 28, 16000)
+TINY, SMALL, MEDIUM, FULL = (64, 2, 512), (768, 10, 32000), (1024, 12, 16000), (1024, 16, 16000)
 LARGE, BILLION = (2048, 16, 32000), (2048, 20, 32000)
 GIGABYTE = 1e9
 
@@ -81,31 +81,31 @@ def adapter(work):
 def full(work):
     """The rise over a process's share of 16 bytes a parameter, in a run, a resume elsewhere, and the export."""
     constant = "schedule.name=constant", "schedule.warmup_steps=0", "checkpoint.keep=1"
-    for strategy, other in (("fsdp", "zero3"), ("zero3", "fsdp")):
-        peaks = []
-        for sizes in (TINY, FULL):
-            shutil.rmtree(work / "run", ignore_errors=True)
-            starts = [
-                training(work, sizes, *constant, f"backend/{own}", "backend.processes=4", steps=steps)
-                for own, steps in ((strategy, 2), (other, 3))
+    peaks = []
+    for sizes in (TINY, FULL):
+        shutil.rmtree(work / "run", ignore_errors=True)
+        starts = [
+            training(work, sizes, *constant, f"backend/{own}", "backend.processes=4", steps=steps)
+            for own, steps in (("fsdp", 2), ("zero3", 4))
+        ]
+        peaks.append(
+            [
+                watched(*words)[1]
+                for words in (*starts, ("export", work / "run", "--format", "hf", "--out", work / "out"))
             ]
-            peaks.append(
-                [
-                    watched(*words)[1]
-                    for words in (*starts, ("export", work / "run", "--format", "hf", "--out", work / "out"))
-                ]
-            )
-        share = size_of(work, FULL) * 8 / 4
-        rises = [(large - tiny) / share for tiny, large in zip(*peaks, strict=True)]
-        if not (work / "one").exists():
-            watched(*training(work, FULL, *constant, run="one", steps=3))
-        ours, one = (open_file(work / name / "model.safetensors")[0] for name in ("out", "one"))
-        gap = max((values_of(ours[name]) - values_of(own)).abs().max().item() for name, own in one.items())
-        yield {
-            "share_gb": share / GIGABYTE,
-            **dict(zip((strategy, f"resumed_{other}", "export"), rises, strict=True)),
-            "from_one_process": gap,
-        }
+        )
+    share = size_of(work, FULL) * 8 / 4
+    rises = dict(
+        zip(
+            ("fsdp", "resumed_under_zero3", "export"),
+            ((large - tiny) / share for tiny, large in zip(*peaks, strict=True)),
+            strict=True,
+        )
+    )
+    watched(*training(work, FULL, *constant, run="one", steps=4))
+    ours, one = (open_file(work / name / "model.safetensors")[0] for name in ("out", "one"))
+    gaps = torch.stack([(values_of(ours[name]) - values_of(own)).abs().max() for name, own in one.items()])
+    yield {"share_gb": share / GIGABYTE, **rises, "from_one_process": gaps.max().item()}
 
 
 _START = """

@@ -69,13 +69,14 @@ def gsm8k(data, work):
 
 
 def banking77(data, work):
-    """Both get the recipe's settings."""
+    """Both get the recipe's settings, a batch of 32, and the encoder's first three layers."""
     settings = (
         "text-classification",
         f"model.name={ENCODER}",
         f"data.source={data / 'banking77'}",
         "eval.every_epochs=3",
     )
+    settings += "train.batch_size=32", "model.args.num_hidden_layers=3"
     ours, words = trainer.fit(settings, f"run.dir={work}"), transformers.AutoTokenizer.from_pretrained(ENCODER)
     classes, optim = ours.summary["classes"], ours.config.optim
 
@@ -98,7 +99,9 @@ def banking77(data, work):
         report_to=[],
     )
     transformers.set_seed(0)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(ENCODER, num_labels=len(classes))
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        ENCODER, num_labels=len(classes), num_hidden_layers=3
+    )
     theirs = transformers.Trainer(model, arguments, train_dataset=rows("train.csv"), processing_class=words)
     theirs.train()
     found = theirs.predict(rows("test.csv"))

@@ -64,7 +64,7 @@ def bare_zero2(work: Work) -> list[float]:
 
     model = build(work.model).to(device())
     size = sum(parameter.numel() for parameter in model.parameters())
-    own = deepspeed_settings(Config(), 2, "fp32", device(), 1, 1, size)  # its defaults suit far larger models
+    own = deepspeed_settings(Config(), 2, "fp32", device(), 1, 1, size, size)  # its defaults suit far larger models
     settings = {
         "train_batch_size": work.batch,
         "gradient_clipping": 0.0,

@@ -18,6 +18,7 @@ import trainer
 from support.groups import in_group
 from support.nets import Net
 from support.runs import Run, Runs, config_for, cut_at, difference, rows, summary, weights
+from trainer.backend import fsdp
 from trainer.checkpoint import writer
 from trainer.models.activation_checkpointing import checkpointing
 from trainer.models.blocks import find_blocks
@@ -140,12 +141,19 @@ def test_gradients_in_bf16_differ_by_their_rounding_alone(root, strategy):
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
 def test_bf16_weights_halve_the_bytes_gathered(pictures, strategy):
     def gathered(*settings):
-        with torch.profiler.profile(record_shapes=True) as recording:
+        broadcast, plain = [], fsdp._gather_in_place
+
+        def counting(output, *rest, **named):
+            broadcast.append(output.nbytes)
+            plain(output, *rest, **named)
+
+        with torch.profiler.profile(record_shapes=True) as recording, replaced(fsdp, "_gather_in_place", counting):
             short = ["train.steps=1", "model.args.hidden=5000", "data.val=holdout", "data.holdout=0"]
             trainer.fit(config_for(pictures), short, f"backend/{strategy}", settings)
         sizes = {"float": 4, "c10::BFloat16": 2, "unsigned char": 1}
         events = [event for event in recording.profiler.kineto_results.events() if "c10d::_allgather" in event.name()]
-        return sum(event.shapes()[0][0] * sizes[event.dtypes()[0]] for event in events)
+        # On gloo, FSDP gathers by a broadcast from each process.
+        return sum(event.shapes()[0][0] * sizes[event.dtypes()[0]] for event in events) + sum(broadcast)
 
     full, half = in_group(2, lambda: (gathered("run.dir=a"), gathered("run.dir=b", HALF)))
     assert full > 4 * 44 * 5000 and half / full < 0.6

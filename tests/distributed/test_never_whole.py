@@ -128,10 +128,16 @@ def test_weights_in_bf16_train_as_autocast_does_and_lose_no_bit_of_what_is_froze
     assert all(own.equal(weights(one)[name]) for name, own in weights(halved).items() if "embed" in name)
 
 
-def test_a_large_state_is_saved_without_a_copy_and_is_the_same(root, monkeypatch):
-    first = run(1, settings(root, "sft", name="first"))
-    monkeypatch.setattr("trainer.engine.saver._MOST_COPIED_VALUES", 0)
-    second = run(1, settings(root, "sft", name="second"))
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
+def test_a_large_state_is_saved_without_a_copy_and_is_the_same(root, strategy):
+    config = partial(settings, root, "sft", "optim.name=adamw", f"backend.strategy={strategy}")
+
+    def without_a_copy():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("trainer.engine.saver._MOST_COPIED_VALUES", 0)
+            return trainer.fit(config(name="second")).dir
+
+    first, second = run(2, config(name="first")), in_group(2, without_a_copy)
     files = [
         [path.read_bytes() for path in sorted(Path(one).glob("checkpoints/*/*.safetensors"))] for one in (first, second)
     ]

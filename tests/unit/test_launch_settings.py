@@ -151,7 +151,7 @@ def test_auto_values_come_from_the_config_and_idle_keys_are_named(messages):
     assert config == load_config(own, by_hand, "schedule.name=constant")
     assert "fp16.loss_scale" in messages.text and "steps_per_print" in messages.text
     assert (
-        deepspeed_settings(config, 3, "bf16", torch.device("cpu"), 8, 1, 1)["zero_optimization"]["sub_group_size"]
+        deepspeed_settings(config, 3, "bf16", torch.device("cpu"), 8, 1, 1, 1)["zero_optimization"]["sub_group_size"]
         == 10**9
     )
 

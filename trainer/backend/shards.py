@@ -38,7 +38,11 @@ class Shard:
     @classmethod
     def copy_of(cls, values: Tensor, shape: tuple[int, ...] | None = None, start: int | None = 0) -> "Shard":
         """Returns a flat copy on the host, so that training may go on while it is written."""
-        copied = values.detach().to_dense().to("cpu", copy=_copies.get(), memory_format=torch.contiguous_format)
+        copied = (
+            values.detach()
+            .to_dense()
+            .to("cpu", copy=_copies.get() or not values.ndim, memory_format=torch.contiguous_format)
+        )
         return cls(tuple(values.shape) if shape is None else shape, start or 0, copied.flatten().contiguous())
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from trainer.errors import UserError
 from trainer.models.placeholders import values_of
 from trainer.models.recipes import Deferred, Recipe, forget_recent
 
+_BLOCK = 4 << 20
 _MOST_HEADER_BYTES, _DIGEST = 100_000_000, "sha256"
 _TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
 _TYPES |= {"C64": torch.complex64, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
@@ -37,16 +39,30 @@ class InFile(Recipe):
         return self.part(0, math.prod(self.shape)).view(self.shape)
 
     def part(self, start: int, length: int) -> Tensor:
-        values = torch.empty(length, dtype=self.dtype)
+        values, first = torch.empty(length, dtype=self.dtype), self.offset + start * self.dtype.itemsize
         try:
             with self.path.open("rb") as file:
-                file.seek(self.offset + start * self.dtype.itemsize)
-                is_same = _version(os.fstat(file.fileno())) == self.version
-                if is_same and (not length or file.readinto(values.view(torch.uint8).numpy()) == values.nbytes):  # type: ignore[arg-type]
+                if (
+                    _version(os.fstat(file.fileno())) == self.version
+                    and _fill(values, file.fileno(), first) == values.nbytes
+                ):
                     return values
         except FileNotFoundError:
             pass
         raise UserError(f"{self.path} has changed or gone while it was in use. Put it back, and start again.")
+
+
+def _fill(values: Tensor, descriptor: int, first: int) -> int:
+    """Returns the bytes that were read. Threads share a large tensor, as new pages take longer than the copy."""
+    room: Any = values.view(torch.uint8).numpy()
+
+    def read(at: int) -> int:
+        return os.preadv(descriptor, [room[at : at + _BLOCK]], first + at)
+
+    if len(starts := range(0, len(room), _BLOCK)) < 2:
+        return sum(map(read, starts))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return sum(pool.map(read, starts))
 
 
 def _version(stat: os.stat_result) -> tuple[int, int]:

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import copy
 from typing import Any
 
 import torch
@@ -94,7 +93,7 @@ def leaving_no_trace(model: nn.Module) -> Iterator[Changes]:
         return
     modules = [module for module in model.modules() if not isinstance(module, LazyModuleMixin)]
     attributes = [dict(vars(module)) for module in modules]
-    containers = [(key, one, copy(one)) for own in attributes for key, one in own.items() if type(one) in _CONTAINERS]
+    containers = [(key, one, one.copy()) for own in attributes for key, one in own.items() if type(one) in _CONTAINERS]
     # BatchNorm's kernels do not declare that they write to their statistics, so every buffer is copied beforehand.
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if _is_dense(buffer) and buffer.is_contiguous()]
     flags = [(one, one.requires_grad) for one in model.parameters() if _is_dense(one)]
@@ -116,7 +115,8 @@ def leaving_no_trace(model: nn.Module) -> Iterator[Changes]:
             vars(module).clear()
             vars(module).update(own)
         for key, container, before in containers:
-            _put_back(container, before, are_hooks="_hooks" in key)
+            if container or before:
+                _put_back(container, before, are_hooks="_hooks" in key)
 
 
 def _put_back(container: Any, before: Any, are_hooks: bool) -> None:

@@ -10,10 +10,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from logging import ERROR, getLogger
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 
 from trainer.checkpoint.tensor_files import open_file
 from trainer.config.keys import did_you_mean
@@ -85,7 +87,7 @@ class Checkpoint:
 
     @cached_property
     def digest(self) -> str:
-        """Returns a SHA-256 over those of its config and its files of weights."""
+        """Returns the XXH3-128 of its config and its files of weights, which costs no more than reading them."""
         return self.known_digest or _digest([self.folder / "config.json", *self.weights])
 
     @property
@@ -118,15 +120,10 @@ class Checkpoint:
 
 
 def _digest(files: list[Path]) -> str:
-    digest = hashlib.sha256()
+    digest = xxhash.xxh3_128()
     for path in files:
-        if re.fullmatch(
-            "[0-9a-f]{64}", blob := path.resolve().name
-        ):  # the hub's cache names a large file by its digest
-            digest.update(blob.encode())
-            continue
         with explaining(f"Cannot read {path}", "Fetch it again."), path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").hexdigest().encode())
+            hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value]
     return digest.hexdigest()
 
 
@@ -179,6 +176,7 @@ def explaining(problem: str, advice: str = "Check the checkpoint's files, and up
 
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
+    getLogger("torch.utils._pytree").setLevel(ERROR)  # it complains of torchao, which transformers imports
     logging.disable_progress_bar()
     try:
         yield

@@ -13,6 +13,7 @@ from trainer.tasks.named_metrics import IGNORED
 from trainer.utils.patching import replaced
 
 _SCORES_AT_A_TIME, _SCORES_AT_A_TIME_ON_A_GPU = 1 << 23, 1 << 27
+_WIDENED_AT_A_TIME = 1 << 22
 
 
 class Scaling(NamedTuple):
@@ -112,10 +113,16 @@ def _pass(
         torch.zeros_like(one, dtype=torch.float32) if for_head and one is not None else None for one in (weight, bias)
     ]
     with torch.autocast(hidden.device.type, enabled=False):
-        matrix = weight.to(hidden.dtype)
+        # A head in bf16 that computes in fp32 is widened in blocks, as a whole copy would be the largest tensor.
+        is_widened = weight.itemsize < hidden.itemsize
+        blocks = (
+            weight.split(max(1, _WIDENED_AT_A_TIME // weight.shape[1])) if is_widened else [weight.to(hidden.dtype)]
+        )
         for part in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
             own, wanted, counts = hidden[part], labels[part, None].clamp(min=0), labels[part, None] != IGNORED
-            scores = (own @ matrix.T).float()
+            parts = [own @ block.to(own.dtype).T for block in blocks]
+            scores = (torch.cat(parts, 1) if is_widened else parts[0]).float()
+            del parts
             scores = scores if bias is None else scores.add_(bias)
             scores = scores if scaling.factor == 1 else scores.mul_(scaling.factor)
             bent = scores.div_(scaling.cap).tanh_() if scaling.cap else None
@@ -129,7 +136,8 @@ def _pass(
             slope = (slope if bent is None else slope.mul_(1 - bent.square_())).to(hidden.dtype)
             factors = counts * -scaling.factor if weights is None else counts * -scaling.factor * weights[part]
             if to_hidden is not None:
-                to_hidden[part] = slope @ matrix * factors
+                pairs = zip(slope.split(len(blocks[0]), 1), blocks, strict=True)
+                to_hidden[part] = sum(piece @ block.to(own.dtype) for piece, block in pairs) * factors
             if to_head[0] is not None:
                 scaled = (own * factors).to(hidden.dtype)
                 to_head[0].addmm_(slope.T, scaled) if hidden.dtype == torch.float32 else to_head[0].add_(

@@ -51,7 +51,7 @@ class ZeroBackend(Backend):
         self._cleanup.callback(setattr, nn.functional, "linear", nn.functional.linear)
         parameters = list(self.model.parameters())
         size = sum(parameter.numel() for parameter in parameters)
-        sizes = self.plan.micro_batch_size, len(self.micro_batches), size
+        sizes = self.plan.micro_batch_size, len(self.micro_batches), size, sum(map(Tensor.numel, self._trained))
         settings = deepspeed_settings(self.config, self.stage, self.layout.precision, self.world.device, *sizes)
         self._cleanup.enter_context(overriding_deepspeed(self.layout.precision))
         # DeepSpeed makes its masters from weights that it has already rounded, and keeps none of a frozen one.

@@ -111,15 +111,19 @@ def deepspeed_settings(
     micro_batch: int,
     accumulation_steps: int,
     size: int,
+    trained: int,
 ) -> dict[str, Any]:
+    """`size` counts all the model's values, and `trained` those that have gradients."""
     # DeepSpeed's defaults suit billions of parameters: a 2 GB bucket, and a smaller model stays gathered whole.
-    bucket = min(max(size // 8, _LEAST_BUCKET), _MOST_BUCKET)
+    # Where nothing overlaps with the traffic, as on a CPU, larger buckets would only take memory.
+    parts = 32 if stage == 3 and device.type == "cpu" else 8
+    bucket, ahead = (min(max(count // parts, _LEAST_BUCKET), _MOST_BUCKET) for count in (trained, size))
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket}
     if stage == 3:
         zero["overlap_comm"] = device.type == "cuda"  # in the other stages it makes a backward pass wait for the device
         zero["sub_group_size"] = bucket  # an update copies the gradients of so many values at a time
-        zero |= {f"stage3_{key}": bucket for key in ("prefetch_bucket_size", "max_reuse_distance")}
-        zero["stage3_max_live_parameters"] = 2 * bucket
+        zero |= {f"stage3_{key}": ahead for key in ("prefetch_bucket_size", "max_reuse_distance")}
+        zero["stage3_max_live_parameters"] = 2 * ahead
     else:
         zero["reduce_scatter"] = False  # it all-reduces the bucket either way, and this spares two copies of it
     zero.update(config.backend.zero_options.items())
