@@ -23,16 +23,19 @@ ENVIRONMENT = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HU
 
 
 def commands(small: bool, cifar10: Path | None) -> dict[str, list[str]]:
-    """The arguments of Python for each part."""
+    """The arguments of Python for each part, the most telling first."""
     device = f"backend.device={'auto' if small else 'cuda'}"
     pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", str(ROOT / "tests/integration/test_gpu.py")]
     verify = ["-m", "trainer", "verify", "digits", device, "--json"]
+    text = [str(ROOT / "benchmarks/text_speed.py"), *["--small", "--rounds=1", "--steps=1"] * small]
     parts = {
         "environment": ["-m", "trainer", "env", "--json"],
+        "text": [*text, "--only=lora" if small else "--only=sft,lora"],
+        "digests": [*text, "--only=exact"],
         "tests": [*pytest, "-k", "not compiled"],
-        "compile": [*pytest, "-k", "compiled"],
-        "verify": [*verify, "--backends=ddp", "--steps=2"] if small else verify,
         "benchmark": [str(ROOT / "benchmarks/resnet50.py"), *["--small"] * small],
+        "verify": [*verify, "--backends=ddp", "--steps=2"] if small else verify,
+        "compile": [*pytest, "-k", "compiled"],
     }
     if cifar10:
         short = ["train.steps=2", "train.batch_size=8"] * small

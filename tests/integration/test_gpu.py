@@ -1,17 +1,22 @@
 """The device paths. Each test skips where its device is missing."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import trainer
+from support import text
 from support.formats import open_images
 from support.nets import Net
-from support.runs import config_for, difference, fit_all, summary
+from support.runs import config_for, difference, fit_all, rows, summary
 from trainer.commands.profile import profile
 from trainer.data import Request
 from trainer.distributed.launch.spawn import spawn
+from trainer.text import attention
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
 
@@ -155,3 +160,47 @@ def test_every_backend_puts_every_tensor_on_the_gpu(pictures):
     layouts = [layout for layout in LAYOUTS if "offload" not in layout]
     found = spawn(lambda: {layout: places(layout) for layout in layouts}, min(2, torch.cuda.device_count()))
     assert found == {layout: {"cuda"} for layout in layouts}
+
+
+@cuda
+@pytest.mark.parametrize("layout", ["ddp", "zero3", "fsdp"])
+@pytest.mark.parametrize("recipe", ["sft", "dpo lora"])
+def test_a_language_model_in_bf16_has_the_losses_that_it_has_on_a_cpu(recipe, layout):
+    model = text.checkpoint("tiny", "Mistral", dtype=torch.bfloat16, sliding_window=9, head_dim=32)
+    config = [*recipe.split(), f"model.name={model}", f"data.source={text.write_rows('a.jsonl', text.pairs(40))}"]
+
+    def losses(*settings):
+        return [
+            row["train/loss"] for row in rows(trainer.fit(config, "train.steps=4", "log.every_steps=1", settings).dir)
+        ]
+
+    there = spawn(
+        lambda: losses("backend.device=cuda", "backend/bf16", f"backend/{layout}", "run.dir=there"),
+        min(2, torch.cuda.device_count()),
+    )
+    assert there == pytest.approx(spawn(lambda: losses("backend.device=cpu", "backend.precision=fp32"), 1), rel=0.02)
+
+
+@cuda
+def test_the_varlen_kernel_is_of_use():
+    query, key = (torch.randn(1, heads, 8, 64, device="cuda", dtype=torch.bfloat16) for heads in (4, 2))
+    assert attention._agrees(query, key, key, 0, None) and attention._agrees(query, key, key, 5, 0.1)
+
+
+@cuda
+def test_exact_takes_a_net_with_adaptive_pooling_and_jpegs_are_decoded_on_the_device(pictures):
+    for path in list(Path(pictures).rglob("*.png")):
+        (copy := Path("jpegs", path.relative_to(pictures)).with_suffix(".jpg")).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.open(path).convert("RGB").resize((48, 48)).save(copy)
+    config = [
+        "data.source=jpegs",
+        "model.name=vgg11",
+        "data.image_size=40",
+        "augment.crop_scale=[0.5,1]",
+        "data.decode=device",
+    ]
+    config += ["train.steps=3", "train.batch_size=16", "optim.lr=0.001", "backend.device=cuda", "backend/exact"]
+    first, second = spawn(lambda: [trainer.fit(config, f"run.dir={name}").summary for name in "ab"], 1)
+    assert first["weights_sha256"] == second["weights_sha256"]

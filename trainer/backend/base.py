@@ -36,7 +36,7 @@ from trainer.errors import RunError, UserError
 from trainer.models.activation_checkpointing import checkpointing
 from trainer.models.calling import TrainingModes, autocast, call_model
 from trainer.models.placeholders import load_all, placeholder, placeholder_like, waiting
-from trainer.models.recipes import forget_recent
+from trainer.models.recipes import Computed, forget_recent
 from trainer.models.state import parameters_by_name
 from trainer.models.stepping import as_given
 from trainer.optim import Optimization
@@ -46,6 +46,10 @@ from trainer.utils import some_of
 from trainer.utils.patching import replaced
 
 _ALREADY_IN_THE_CONFIG = ("ACCELERATE_USE_", "ACCELERATE_DEEPSPEED_", "ACCELERATE_GRADIENT_", "ACCELERATE_CONFIG_DS_")
+
+
+def _not_gathered() -> Tensor:
+    raise RunError("The trained weights were never gathered. Load them from the run, with trainer.load.")
 
 
 @dataclass(eq=False, repr=False)
@@ -209,6 +213,8 @@ class Backend(ABC):
     def _given_back(self, name: str) -> Tensor:
         """Every process must call this."""
         if recipe := self._recipes.get(name):
+            if name not in self._frozen:  # it would give the values from before training
+                self.parameters[name].recipe = Computed(recipe.shape, recipe.dtype, _not_gathered)  # type: ignore[attr-defined]
             return placeholder(recipe.shape, recipe.dtype)
         whole = self._whole(name)
         return whole.to(self._home, copy=True) if self.gives_model_back or self._recipes else placeholder_like(whole)

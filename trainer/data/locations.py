@@ -28,7 +28,7 @@ from trainer.utils import first_line, log
 def open_location(location: str, key: str, reading: Reading, indexes: Mapping[str, Any] | None = None) -> SplitOpeners:
     """`key` is the setting that named it, and `indexes` are those of the shards that a run has streamed."""
     with reading.exclusion.applied():
-        if listing := shards_to_stream(location, reading):
+        if reading.formats.can_stream and (listing := shards_to_stream(location, reading)):
             return open_streams(listing, reading, indexes or {})
         with _explaining(location):
             found = _open(location, key, reading)
@@ -64,6 +64,10 @@ def _open(location: str, key: str, reading: Reading) -> SplitOpeners:
     if location.startswith(SCHEMES):
         return formats.open_path(copy_from_store(location, reading), reading)
     if "://" in location and not location.startswith(hugging_face.PREFIX):
+        if not formats.can_stream:
+            raise UserError(
+                f"{key}={location}: a URL begins with s3://, gs://, az:// or hf://. Download it, and give its path."
+            )
         raise UserError(
             f"{key}={location}: a web server is read only as a stream of .tar or .parquet shards, and other "
             "URLs only with s3://, gs://, az:// or hf://. Download it, and give its path."

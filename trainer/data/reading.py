@@ -31,6 +31,7 @@ class Formats(ABC):
     column_names: Sequence[str] = ()  # the usual ones of the samples' column, in lower case and without punctuation
     extensions: tuple[str, ...] = ()  # of a sample's own file
     settings: Mapping[str, Any] = {}  # take the place of the data keys
+    can_stream = True
     stream_class: Any = None  # a subclass of StreamedRecords
 
     @abstractmethod

@@ -3,6 +3,7 @@
 It is estimated and not tried: a CPU process that runs out is killed, and the answer must be the same each time.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,6 +13,7 @@ from torch import nn
 from trainer.config import Config
 from trainer.config.schema import BackendConfig
 from trainer.errors import UserError
+from trainer.models.hugging_face import pretrained_parts
 from trainer.utils import log
 
 # The backward pass adds gradients and workspace to what the forward pass kept, and the allocator leaves gaps.
@@ -23,6 +25,7 @@ LEAST_ESTIMATED = 64 << 20  # of weights. A smaller model fits anywhere
 _WHOLE = {"zero1": 2, "zero2": 1, "zero3": 0, "fsdp": 0}
 _BY_SPEED = ("ddp", "zero2", "fsdp")
 _MOST_PROCESSES = 1024
+_DOUBT = 1.25  # the estimate may be this far above the truth, so a run within it is tried
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class Footprint:
     @classmethod
     def of(cls, model: nn.Module, config: Config) -> Self:
         sizes = [(parameter.nbytes, parameter.requires_grad) for parameter in model.parameters()]
-        trained, moments = sum(size for size, trains in sizes if trains), 1 if config.optim.name == "sgd" else 2
+        is_sgd = config.optim.name == "sgd" or (config.optim.name == "auto" and not pretrained_parts(model))
+        trained, moments = sum(size for size, trains in sizes if trains), 1 if is_sgd else 2
         return cls(sum(size for size, _ in sizes), trained, max(sizes)[0], moments, bool(config.ema.decay))
 
     def state(self, backend: BackendConfig, processes: int) -> int:
@@ -80,6 +84,8 @@ def fitting_layout(
     `in_blocks` measures a sample under activation checkpointing. `shares_memory` says that the processes are on CPUs.
     """
     asked, samples = config.backend, 1 if config.train.micro_batch_size == "auto" else config.train.micro_batch_size
+    if config.train.batch_size != "auto":  # processes that outnumber the micro-batches share them
+        samples = min(samples, math.ceil(config.train.batch_size / processes))
     if asked.activation_checkpointing:
         footprint = replace(footprint, kept_in_blocks=in_blocks())
     for changes in _choices(config, processes) if asked.strategy == "auto" else [{}]:
@@ -91,10 +97,9 @@ def fitting_layout(
                 chosen = " ".join(f"{key}={str(value).lower()}" for key, value in keys.items())
                 log.info(f"The run would not fit a process's {memory / 1e9:.1f} GB as it is, so it takes {chosen}.")
             return keys, footprint
-    if not config.run.checks:
+    if not config.run.checks or (needed := footprint.total(asked, processes, samples)) <= _DOUBT * memory:
         return {}, footprint
     footprint = replace(footprint, kept_in_blocks=footprint.kept_in_blocks or in_blocks())
-    needed = footprint.total(asked, processes, samples)
     raise UserError(
         f"The run needs about {needed / 1e9:.1f} GB in each process, which has {memory / 1e9:.1f} GB. "
         f"{_what_would_fit(config, footprint, processes, memory, shares_memory)} "

@@ -22,7 +22,9 @@ from trainer.config.keys import did_you_mean
 from trainer.errors import TrainerError, UserError, is_out_of_memory
 from trainer.utils.extras import require
 
+_TEMPLATES = "additional_chat_templates"  # the folder of those for tools and other uses
 _DESCRIPTION = ("*config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja")
+_SUBFOLDERS = ["*/*.json", "*/*.safetensors", "*/*.bin", "*/*.model", "*/*.txt"]  # which hold other formats
 _WEIGHTS = (
     ("model*.safetensors", "model.safetensors.index.json"),
     ("pytorch_model*.bin", "pytorch_model.bin.index.json"),
@@ -46,14 +48,17 @@ class Description(NamedTuple):
         """Returns its files as one text, which goes wherever a run's weights go."""
         with tempfile.TemporaryDirectory() as folder:
             self.save(Path(folder))
-            files = {path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.j*"))}
+            files = {
+                str(path.relative_to(folder)): path.read_text("utf-8") for path in sorted(Path(folder).rglob("*.j*"))
+            }
         return base64.b64encode(zlib.compress(json.dumps(files).encode())).decode()
 
 
 def unpacked(packed: str) -> Description:
     with tempfile.TemporaryDirectory() as folder, explaining("The run's tokenizer and config cannot be read"):
         for name, content in json.loads(zlib.decompress(base64.b64decode(packed))).items():
-            Path(folder, Path(name).name).write_text(content, "utf-8")
+            (place := Path(folder, _TEMPLATES if name.startswith(f"{_TEMPLATES}/") else "")).mkdir(exist_ok=True)
+            (place / Path(name).name).write_text(content, "utf-8")
         return Checkpoint("the run", None, Path(folder)).describe({})
 
 
@@ -123,7 +128,7 @@ def _digest(files: list[Path]) -> str:
     digest = xxhash.xxh3_128()
     for path in files:
         with explaining(f"Cannot read {path}", "Fetch it again."), path.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value]
+            hashlib.file_digest(file, lambda: digest)
     return digest.hexdigest()
 
 
@@ -157,7 +162,9 @@ def _from_the_hub(name: str, revision: str | None, with_weights: bool) -> Checkp
     from huggingface_hub import snapshot_download
 
     def fetched(patterns: tuple[str, ...], revision: str | None) -> Checkpoint:
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"))
+        folder = Path(
+            snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=_SUBFOLDERS)
+        )
         return Checkpoint(name, folder.name, folder)
 
     problem = f"{name} is no folder here, and Hugging Face cannot give it"

@@ -21,7 +21,7 @@ from trainer.text.token_cache import tokenized
 
 
 class TextFormats(Formats):
-    noun = "rows"
+    noun, can_stream = "rows", False
 
     def __init__(self, kind: str, make_encoder: Callable[[], tuple[Encoder, int]]) -> None:
         """`make_encoder` also gives the length of a piece. It is called once the source is known to exist."""

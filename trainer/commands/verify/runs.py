@@ -174,7 +174,11 @@ def _run(
             reporter = _Digests(backend, digests) if config.backend.exact and digests is not None else Reporter()
             train(backend, spec.data, spec.task, progress, reporter, control)
         average = {f"{name} (EMA)": value for name, value in gather_ema(backend).items()}
-    tensors = own_tensors(spec.model) | average if world.is_main else {}
+        with backend.full_model() if backend.is_never_whole else nullcontext() as whole:
+            gathered = {name: one.cpu() for name, one in own_tensors(whole).items()} if whole else {}
+    borrowed = set(spec.record.borrowed)
+    tensors = {name: one for name, one in (gathered or own_tensors(spec.model)).items() if name not in borrowed}
+    tensors = tensors | average if world.is_main else {}
     return {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
 
 
