@@ -1,5 +1,6 @@
 """FSDP2 inside the promise and the checkpoints, and models that only the first process builds."""
 
+import itertools
 import os
 
 import pytest
@@ -108,6 +109,21 @@ def test_four_micro_batches_on_three_processes(root, pictures, tmp_path):
 def test_a_unit_is_a_module_whose_weights_only_it_uses():
     units = find_units(Trial(Tangled(3), torch.rand(2, 3, 12, 12)))
     assert set(units) == {"attention", "viewed", "overwriting.1", "tied", ""} and units[-1] == ""
+
+
+@pytest.mark.parametrize(("width", "inner", "layers"), [(2048, 5632, 16), (4096, 14336, 32), (8192, 28672, 80)])
+def test_no_unit_collects_the_small_parts_of_many_layers(width, inner, layers):
+    def linears(*sizes):
+        return nn.Sequential(*(nn.Linear(*pair) for pair in itertools.pairwise(sizes)))
+
+    with torch.device("meta"):
+        blocks = [nn.Sequential(linears(width, width, width), linears(width, inner, width)) for _ in range(layers)]
+        model, inputs = nn.Sequential(*blocks), torch.empty(2, width)
+    left, sizes = set(model.parameters()), []
+    for unit in find_units(Trial(model, inputs)):
+        own = left & set(model.get_submodule(unit).parameters())
+        left, sizes = left - own, [*sizes, sum(map(torch.numel, own))]
+    assert max(sizes) <= sum(sizes) / 16
 
 
 @pytest.mark.parametrize(("settings", "message"), [(["backend.sync_batchnorm=true"], "sync_batchnorm needs CUDA")])

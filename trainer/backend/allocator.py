@@ -21,6 +21,8 @@ _AFTERWARDS = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 
 
 def allocator_for(config: BackendConfig, model: nn.Module) -> AbstractContextManager[None]:
     large_zero = config.strategy.startswith("zero") and is_large(model, _BYTES_THAT_ZERO_IS_CHOSEN_FOR)
+    if config.shards_weights and is_large(model, _BYTES_THAT_ZERO_IS_CHOSEN_FOR):
+        return returning_freed_tensors(128 << 10)
     if large_zero or config.activation_checkpointing or (config.shards_weights and is_large(model)):
         return returning_freed_tensors()
     return keeping_freed_tensors()
@@ -31,9 +33,9 @@ def keeping_freed_tensors() -> AbstractContextManager[None]:
     return _tuned({_MMAP_MAX: 0, _TRIM_THRESHOLD: -1})
 
 
-def returning_freed_tensors() -> AbstractContextManager[None]:
+def returning_freed_tensors(least_bytes: int = 1 << 20) -> AbstractContextManager[None]:
     """It costs page faults. But gathered weights and recomputed activations leave holes in the heap."""
-    return _tuned({_MMAP_THRESHOLD: 1 << 20})
+    return _tuned({_MMAP_THRESHOLD: least_bytes})
 
 
 class HeapTrimmer:
@@ -69,6 +71,7 @@ def _tuned(settings: Mapping[int, int]) -> Iterator[None]:
     if not (libc := _glibc()):
         yield
         return
+    libc.malloc_trim(0)  # what the passes before step 1 have left
     for option, value in settings.items():
         libc.mallopt(option, value)
     try:

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from trainer.backend.base import Backend
+from trainer.backend.gathering import gather_in_place
 from trainer.backend.gradients import squared_norm
 from trainer.backend.shards import Shard
 from trainer.backend.snapshot import ModelSnapshot
@@ -42,7 +43,7 @@ class FsdpBackend(Backend):
         self._units: list[Any] = [self.model.get_submodule(path) for path in self.layout.units]
         self._sharded: dict[nn.Parameter, Any] = {}  # FSDP's parameter for each of the optimizer's
         for name in _ALL_GATHERS if dist.get_backend() == "gloo" else ():
-            self._cleanup.enter_context(replaced(dist, name, _gather_in_place))
+            self._cleanup.enter_context(replaced(dist, name, gather_in_place))
         self._shard()
         for parameter in self._trained:
             state = self.optimizer.state.get(parameter, {})  # Adagrad makes it when it is built
@@ -200,16 +201,6 @@ def _mesh(everyone: Any, device_type: str, shard_size: int, timeout: timedelta) 
     ranks = torch.arange(everyone.size()).view(-1, shard_size)
     groups: list[Any] = [dist.new_subgroups_by_enumeration(sets.tolist(), timeout)[0] for sets in (ranks.T, ranks)]
     return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replicate", "shard"))
-
-
-def _gather_in_place(output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False) -> None:
-    """Gloo's all-gather would make a second copy of what it gathers."""
-    parts = output_tensor.view(dist.get_world_size(group), -1)
-    parts[dist.get_rank(group)] = input_tensor.flatten()
-    for work in filter(
-        None, [dist.broadcast(part, group=group, group_src=rank, async_op=True) for rank, part in enumerate(parts)]
-    ):
-        work.wait()
 
 
 def _without_views(_unit: nn.Module, _inputs: Any, outputs: Any) -> Any:

@@ -5,7 +5,7 @@ embedding's. So one forward pass is watched.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from trainer.models.probe import Trial, versions_of
 
 # Smaller units would cost more in collectives than they save in memory.
-_LEAST_SIZE, _MOST_UNITS = 1 << 20, 64
+_LEAST_SIZE, _USUAL_UNITS = 1 << 20, 64
 
 
 def find_units(trial: Trial) -> tuple[str, ...]:
@@ -24,19 +24,29 @@ def find_units(trial: Trial) -> tuple[str, ...]:
     entering = [module.register_forward_pre_hook(watch.enter) for module in model.modules()]
     trial.run(*entering, *(module.register_forward_hook(watch.leave) for module in model.modules()), watch)
     places = _registrations(model)
-    least = max(_LEAST_SIZE, sum(parameter.numel() for parameter in places) // _MOST_UNITS)
-    taken: set[nn.Parameter] = set()
-    units = []
-    for path, module in reversed(list(model.named_modules())[1:]):
-        own = _registrations(module)
-        if (
-            sum(parameter.numel() for parameter in own.keys() - taken) >= least
-            and module in watch.called - watch.unfit
-            and all(count == places[p] and module in watch.around.get(p, {module}) for p, count in own.items())
-        ):
-            units.append(path)
-            taken |= own.keys()
-    return (*units, "")
+    fit = {
+        path: own.keys()
+        for path, module in reversed(list(model.named_modules())[1:])
+        if module in watch.called - watch.unfit
+        for own in [_registrations(module)]
+        if all(count == places[p] and module in watch.around.get(p, {module}) for p, count in own.items())
+    }
+    # What is too small to be a unit piles up in a module around it, such as the attention of every layer.
+    least = max(_LEAST_SIZE, sum(parameter.numel() for parameter in places) // _USUAL_UNITS)
+    most = max(4 * least, *_units(fit, places.keys(), _LEAST_SIZE).values())
+    while max((units := _units(fit, places.keys(), least)).values()) > most:
+        least = max(_LEAST_SIZE, least // 2)
+    return tuple(units)
+
+
+def _units(fit: Mapping[str, Set[nn.Parameter]], every: Set[nn.Parameter], least: int) -> dict[str, int]:
+    """Returns each unit's size, if a module becomes one when it has so many values left."""
+    left, units = set(every), {}
+    for path, own in (*fit.items(), ("", every)):
+        if (size := sum(parameter.numel() for parameter in own if parameter in left)) >= least or not path:
+            units[path] = size
+            left.difference_update(own)
+    return units
 
 
 def _registrations(module: nn.Module) -> Counter[nn.Parameter]:

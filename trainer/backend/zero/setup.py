@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from trainer.backend.gathering import gather_in_place
 from trainer.config import Config
 from trainer.errors import UserError
 from trainer.models.placeholders import recipe_of
@@ -52,7 +53,7 @@ def limit_waits(timeout: timedelta) -> None:
 @contextmanager
 def overriding_deepspeed(precision: str) -> Iterator[None]:
     from deepspeed.runtime import engine
-    from deepspeed.runtime.zero import stage3, stage_1_and_2
+    from deepspeed.runtime.zero import partition_parameters, stage3, stage_1_and_2
 
     with ExitStack() as stack:
         # For stage 1 with bf16 weights, it would take an optimizer whose partitions lie otherwise.
@@ -65,7 +66,12 @@ def overriding_deepspeed(precision: str) -> Iterator[None]:
         stack.enter_context(replaced(stage3, "z3_leaf_parameter", lambda _: False))
         if dist.get_backend() == "gloo":
             stack.enter_context(replaced(stage_1_and_2, "all_gather_dp_groups", _broadcast_partitions))
+            stack.enter_context(replaced(partition_parameters, "_dist_allgather_fn", _gather))
         yield
+
+
+def _gather(input_tensor: torch.Tensor, output_tensor: torch.Tensor, group: Any = None) -> Any:
+    return gather_in_place(output_tensor.detach(), input_tensor.detach(), group, async_op=True)
 
 
 def _broadcast_partitions(partitioned_param_groups: list[list[torch.Tensor]], **_rest: Any) -> None:
