@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
 
 import trainer
 from support.groups import in_group
@@ -111,14 +112,15 @@ def test_a_unit_is_a_module_whose_weights_only_it_uses():
     assert set(units) == {"attention", "viewed", "overwriting.1", "tied", ""} and units[-1] == ""
 
 
-@pytest.mark.parametrize(("width", "inner", "layers"), [(2048, 5632, 16), (4096, 14336, 32), (8192, 28672, 80)])
-def test_no_unit_collects_the_small_parts_of_many_layers(width, inner, layers):
+@pytest.mark.parametrize(("width", "inner", "layers"), [(16, 44, 16), (32, 112, 32), (64, 224, 80)])
+def test_no_unit_collects_the_small_parts_of_many_layers(monkeypatch, width, inner, layers):
+    monkeypatch.setattr("trainer.backend.fsdp_units._LEAST_SIZE", 64)
+
     def linears(*sizes):
         return nn.Sequential(*(nn.Linear(*pair) for pair in itertools.pairwise(sizes)))
 
-    with torch.device("meta"):
-        blocks = [nn.Sequential(linears(width, width, width), linears(width, inner, width)) for _ in range(layers)]
-        model, inputs = nn.Sequential(*blocks), torch.empty(2, width)
+    blocks = [nn.Sequential(linears(width, width, width), linears(width, inner, width)) for _ in range(layers)]
+    model, inputs = nn.Sequential(*blocks), torch.rand(2, width)
     left, sizes = set(model.parameters()), []
     for unit in find_units(Trial(model, inputs)):
         own = left & set(model.get_submodule(unit).parameters())

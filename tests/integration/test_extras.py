@@ -19,6 +19,7 @@ NEEDING = {
     "plots": [["data", "show", "digits"], ["profile", "digits", "--lr"]],
     "science": [["train", f"data.source={name}"] for name in ("a.h5", "a.nc", "one_tiff")],
     "datasets": [["train", "data.source=a.parquet", f"data.stream={stream}"] for stream in ("true", "false")],
+    "text": [["train", "sft", "data.source=a.jsonl"], ["data", "show", "dpo", "data.source=a.jsonl"]],
     "nasbench": [["train", "digits", "model.name=nasbench101", "model.args={table: a.tfrecord, rank: 1}"]],
 }
 PLAIN = [["train", "digits", "train.steps=2", "run.dir=run"], ["eval", "run"], ["export", "run", "--out", "b.pt2"]]
@@ -42,6 +43,7 @@ def _write_inputs():
         file["images"], file["labels"] = np.zeros((4, 8, 8), np.uint8), np.arange(4) % 2
     netCDF4.Dataset("a.nc", "w", format="NETCDF3_CLASSIC").close()
     parquet.write_table(pyarrow.table({"image": [b"x"], "label": [0]}), "a.parquet")
+    Path("a.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}\n')
     # One TIFF among many images must not be left out as unreadable.
     for number in range(200):
         (folder := Path(f"one_tiff/{number % 2}")).mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import trainer
 from support import language, text
-from support.runs import answer, cut_at, difference, in_this_process, rows, summary
+from support.runs import ROOT, answer, cut_at, difference, in_this_process, rows, summary
 
 PROMPT = [{"role": "user", "content": "red cat x=2?"}]
 
@@ -360,3 +360,11 @@ def test_the_real_sets_load_whole(real_data, recipe, source, counts):
         tuple(splits[name]["rows"] + splits[name]["left_out"] if name in splits else 0 for name in ("train", "val"))
         == counts
     )
+
+
+def test_a_stored_lora_run_resumes_with_its_base_in_another_place(messages):
+    """Never make it again: it stands for users' runs."""
+    shutil.copytree(ROOT / "tests/stored/run-v5-text", ".", dirs_exist_ok=True)
+    trainer.fit("run/config.yaml", "run.dir=run", "model.name=./tiny")
+    assert "Resuming from step 3." in messages.text
+    assert difference(load_file(ROOT / "tests/stored/run-v5-text-unbroken.safetensors"), "run") < 1e-5
