@@ -6,6 +6,7 @@ import json
 import math
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import peft
@@ -16,7 +17,7 @@ from safetensors.torch import load_file
 
 import trainer
 from support import language, text
-from support.runs import ROOT, answer, cut_at, difference, in_this_process, rows, summary
+from support.runs import ROOT, answer, cut_at, difference, in_this_process, rows, succeed, summary
 
 PROMPT = [{"role": "user", "content": "red cat x=2?"}]
 
@@ -368,3 +369,23 @@ def test_a_stored_lora_run_resumes_with_its_base_in_another_place(messages):
     trainer.fit("run/config.yaml", "run.dir=run", "model.name=./tiny")
     assert "Resuming from step 3." in messages.text
     assert difference(load_file(ROOT / "tests/stored/run-v5-text-unbroken.safetensors"), "run") < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "source"),
+    [("dpo lora --backends fsdp", "pairs"), ("sft train.batch_tokens=200 --backends zero3", "chats")],
+)
+def test_verify_takes_text(root, words, source):
+    named = f"model.name={root / 'tiny'}", f"data.source={root / source}.jsonl"
+    found = answer("verify", *words.split(), *named, "--steps", 2, "--json")
+    assert [row["verdict"] for row in found["layouts"]] == ["same", "same"]
+
+
+@pytest.mark.slow
+def test_rows_are_shown_in_utf_8_under_any_locale(root):
+    named = f"model.name={root / 'tiny'}", f"data.source={root / 'chats.jsonl'}"
+    done = succeed(
+        "-m", "trainer", "data", "show", "sft", *named, program=[sys.executable], env={"PYTHONIOENCODING": "ascii"}
+    )
+    assert "⟦<b>blue</b> bird<|done|>⟧" in done.stdout

@@ -79,6 +79,8 @@ def _run(words: list[str]) -> None:
 def main() -> None:
     exit_without_collecting()
     os.environ.update(brief_spinning())
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a file's name need not be text
     try:
         _run(sys.argv[1:])
     except Stopped:

@@ -49,8 +49,6 @@ class Options:
 
 def predict(run: str, words: list[str], layers: list[str], options: Options) -> None:
     """`words` are samples, and any more models."""
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a file's name need not be text
     if with_folds(run) == [run] and (own := find_factory_run(run, layers, options.weights)):
         return predict_rows(own, words, options.batch_size or _BATCH_SIZE)
     runs = [run, *filter(_is_a_model, words)]

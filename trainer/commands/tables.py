@@ -30,7 +30,7 @@ def profile_as_text(found: Mapping[str, Any]) -> str:
         return table([[title, "mean ms", "calls", "std ms", "min ms", "max ms", "share"], *lines])
 
     step, modules = found["step"], found["modules"]
-    title = "{strategy}, processes: {processes}, {device}, {precision}: {images_per_second:,.0f} images/s"
+    title = "{strategy}, processes: {processes}, {device}, {precision}: {images_per_second:,.0f} samples/s"
     phases = rows("phase", {**found["phases"], "step": step}, step["mean_ms"] * step["calls"])
     by_module = rows("module (forward)", modules, sum(s["mean_ms"] * s["calls"] for s in modules.values()))
     return "\n".join([title.format(**found), "", *phases, "", *by_module])

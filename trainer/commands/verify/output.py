@@ -14,7 +14,7 @@ _LIKELY_CAUSES = (
 
 def verdicts_as_text(found: Mapping[str, Any]) -> str:
     rows = found["layouts"]
-    title = ["layout", "processes", "verdict", "difference", "resumed from", "images/s", "peak MB by process"]
+    title = ["layout", "processes", "verdict", "difference", "resumed from", "samples/s", "peak MB by process"]
     lines = [*table([title, *map(_cells, rows)]), ""]
     measured = [row for row in rows if "reference" in row]
     if found["exact"]:

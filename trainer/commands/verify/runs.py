@@ -94,7 +94,7 @@ def resume_only(config: Config, resumes: Path) -> Difference | None:
 
 
 def measure_speed(config: Config, world: World) -> tuple[float, str]:
-    """Images a second, and the precision that the config comes to."""
+    """Samples a second, and the precision that the config comes to."""
     spec = _build(updated(config, {"train.steps": _WARM_UP_STEPS + (config.train.steps or 1)}), world)
     clock = _StepClock(world.device)
     with spec.backend() as backend:
@@ -118,7 +118,8 @@ def _for_comparison(config: Config) -> Config:
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     plain: dict[str, Any] = {f"backend.{key}": "fp32" for key in ("precision", "param_dtype", "reduce_dtype")}
     plain |= {"backend.tf32": False, "backend.compile": False}  # compiled code would not see the noise
-    reading = {"data.workers": 0} | ({"data.resident_mb": 0} if config.data.source else {})
+    has_images = config.data.source and config.data.modality != "text"
+    reading = {"data.workers": 0} | ({"data.resident_mb": 0} if has_images else {})
     return updated(config, ({} if config.backend.exact else plain) | reading)
 
 
