@@ -19,6 +19,7 @@ from support.groups import in_group
 from support.nets import Net
 from support.runs import Run, Runs, config_for, cut_at, difference, rows, summary, weights
 from trainer.backend import fsdp
+from trainer.backend.zero import setup as zero_setup
 from trainer.checkpoint import writer
 from trainer.models.activation_checkpointing import checkpointing
 from trainer.models.blocks import find_blocks
@@ -141,18 +142,19 @@ def test_gradients_in_bf16_differ_by_their_rounding_alone(root, strategy):
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
 def test_bf16_weights_halve_the_bytes_gathered(pictures, strategy):
     def gathered(*settings):
-        broadcast, plain = [], fsdp._gather_in_place
+        broadcast, plain = [], fsdp.gather_in_place
 
         def counting(output, *rest, **named):
             broadcast.append(output.nbytes)
-            plain(output, *rest, **named)
+            return plain(output, *rest, **named)
 
-        with torch.profiler.profile(record_shapes=True) as recording, replaced(fsdp, "_gather_in_place", counting):
+        user = fsdp if strategy == "fsdp" else zero_setup
+        with torch.profiler.profile(record_shapes=True) as recording, replaced(user, "gather_in_place", counting):
             short = ["train.steps=1", "model.args.hidden=5000", "data.val=holdout", "data.holdout=0"]
             trainer.fit(config_for(pictures), short, f"backend/{strategy}", settings)
         sizes = {"float": 4, "c10::BFloat16": 2, "unsigned char": 1}
         events = [event for event in recording.profiler.kineto_results.events() if "c10d::_allgather" in event.name()]
-        # On gloo, FSDP gathers by a broadcast from each process.
+        # On gloo, both gather by a broadcast from each process.
         return sum(event.shapes()[0][0] * sizes[event.dtypes()[0]] for event in events) + sum(broadcast)
 
     full, half = in_group(2, lambda: (gathered("run.dir=a"), gathered("run.dir=b", HALF)))

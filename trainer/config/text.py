@@ -64,7 +64,9 @@ TEXT_KEYS = (
     *(f"data.{name}" for name in TextKeys.model_fields),
     *("text", "lora", "dpo", "model.revision", "model.quantize_base", "train.batch_tokens", "data.mix"),
 )
-_OF_TEXT_ALONE = ("text.", "data.text", "data.prompt", "data.response")
+# With their defaults, which a config that was written out in full has for images too.
+_OF_TEXT_ALONE = {f"text.{name}": value for name, value in TextConfig()}
+_OF_TEXT_ALONE |= dict.fromkeys(("data.text", "data.prompt", "data.response"))
 # By the kind of task: the peak learning rate of all weights, and that of an adapter.
 _RATES = {"auto": (2e-5, 2e-4), "language_model": (2e-5, 2e-4), "preference": (2e-6, 2e-5)}
 _RATES_WITH_LABELS, _RATE_FROM_NOTHING = (1e-4, 5e-4), 6e-4
@@ -81,7 +83,7 @@ def text_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keys to add if the config is for text. The schema's own defaults are those of images."""
     kind, modality = str(given.get("task.kind", "auto")), given.get("data.modality", "auto")
     is_implied = kind in (*GENERATING, "labels") or names_a_checkpoint(given.get("model.name"))
-    is_implied |= any(name.startswith(_OF_TEXT_ALONE) and value not in (None, "auto") for name, value in given.items())
+    is_implied |= any(given.get(name, default) != default for name, default in _OF_TEXT_ALONE.items())
     if not (modality == "text" or (modality == "auto" and is_implied)):
         return {}
     defaults = {"model.pretrained": True, "optim.clip_norm": 1.0, "train.batch_size": 16, "data.stream": False}
