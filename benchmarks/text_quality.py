@@ -22,7 +22,7 @@ import transformers
 
 import trainer
 
-CHAT, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+CHAT, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/bert_uncased_L-2_H-128_A-2"
 
 
 def command(*words):
@@ -69,14 +69,14 @@ def gsm8k(data, work):
 
 
 def banking77(data, work):
-    """Both get the recipe's settings, a batch of 32, and the encoder's first three layers."""
+    """Both get the recipe's settings, with a batch of 32 and a rate at which so small an encoder converges."""
     settings = (
         "text-classification",
         f"model.name={ENCODER}",
         f"data.source={data / 'banking77'}",
-        "eval.every_epochs=3",
+        "eval.every_epochs=4",
     )
-    settings += "train.batch_size=32", "model.args.num_hidden_layers=3"
+    settings += "train.batch_size=32", "optim.lr=1e-3", "train.epochs=4"
     ours, words = trainer.fit(settings, f"run.dir={work}"), transformers.AutoTokenizer.from_pretrained(ENCODER)
     classes, optim = ours.summary["classes"], ours.config.optim
 
@@ -99,9 +99,7 @@ def banking77(data, work):
         report_to=[],
     )
     transformers.set_seed(0)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        ENCODER, num_labels=len(classes), num_hidden_layers=3
-    )
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(ENCODER, num_labels=len(classes))
     theirs = transformers.Trainer(model, arguments, train_dataset=rows("train.csv"), processing_class=words)
     theirs.train()
     found = theirs.predict(rows("test.csv"))
@@ -163,12 +161,17 @@ def preparing(data, work):
     return found
 
 
+def _private(pid):
+    """Mapped files are left out, and a page that processes share counts once."""
+    return 1024 * int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss_Anon:")[1].split()[0])
+
+
 def _watched(words):
     began, peak, process = time.perf_counter(), 0, psutil.Popen([sys.executable, *words], stdout=subprocess.DEVNULL)
     while process.poll() is None:
         try:
-            peak = max(peak, sum(one.memory_full_info().pss for one in (process, *process.children())))
-        except psutil.Error:
+            peak = max(peak, sum(_private(one.pid) for one in (process, *process.children())))
+        except (psutil.Error, OSError, IndexError):
             continue
         time.sleep(0.5)
     assert process.returncode == 0
