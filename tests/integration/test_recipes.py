@@ -26,6 +26,7 @@ from trainer.vision.module import prepare_images
 
 IMAGENET, MNIST, CIFAR = 1_281_167, 60_000, 40_000
 RMSPROP = ("cifar10-nasbench101", "optim/nasbench101-rmsprop")
+TEXT = ("sft", "dpo", "pretrain", "text-classification", "lora")  # test_text_recipes.py trains these
 # Smaller than the recipes' own models, where those would take most of the suite's time.
 SHRUNK = {
     "imagenet-vit": ["model.name=timm/vit_tiny_patch16_224", "model.args.depth=1"],
@@ -35,7 +36,7 @@ SHRUNK = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if not name.startswith("backend/")])
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if not name.startswith(("backend/", *TEXT))])
 @pytest.mark.slow
 def test_every_config_trains(name, pictures):
     layers = RMSPROP if name == RMSPROP[1] else name

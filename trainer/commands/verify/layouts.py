@@ -68,8 +68,10 @@ def _count(config: BackendConfig, device: torch.device) -> int:
 def _shortened(config: Config, steps: int, processes: int) -> Config:
     """The learning rate rises to its peak within these steps: at the start of a long warm-up, no fault would show."""
     if (micro := config.train.micro_batch_size) == "auto":
-        if (batch := config.train.batch_size) == "auto":
-            micro = 1 if config.train.batch_tokens else LEAST_FOR_BATCHNORM
+        if config.train.batch_tokens:
+            micro = 1
+        elif (batch := config.train.batch_size) == "auto":
+            micro = LEAST_FOR_BATCHNORM
         else:
             micro = exact_micro_batch(batch) if config.backend.exact else largest_micro_batch(batch, processes)
     changes = {"schedule": {"name": "constant", "warmup_steps": steps}, "checkpoint": {"best": None}}
