@@ -68,6 +68,8 @@ def trls(padding_free, kind, model, rows, batch, work):
     import peft
     import trl
 
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or it would look for a launcher
+        os.environ.pop(name, None)
     moments = []
 
     class Clock(transformers.TrainerCallback):
