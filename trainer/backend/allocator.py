@@ -20,9 +20,10 @@ _AFTERWARDS = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 
 
 
 def allocator_for(config: BackendConfig, model: nn.Module) -> AbstractContextManager[None]:
-    large_zero = config.strategy.startswith("zero") and is_large(model, _BYTES_THAT_ZERO_IS_CHOSEN_FOR)
-    if config.shards_weights and is_large(model, _BYTES_THAT_ZERO_IS_CHOSEN_FOR):
+    is_very_large = is_large(model, _BYTES_THAT_ZERO_IS_CHOSEN_FOR)
+    if is_very_large and config.shards_weights:
         return returning_freed_tensors(128 << 10)
+    large_zero = is_very_large and config.strategy.startswith("zero")
     if large_zero or config.activation_checkpointing or (config.shards_weights and is_large(model)):
         return returning_freed_tensors()
     return keeping_freed_tensors()

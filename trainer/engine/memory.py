@@ -109,9 +109,9 @@ def fitting_layout(
 
 def _choices(config: Config, processes: int) -> Iterator[dict[str, Any]]:
     """Yields changes to the backend's keys, the fastest first. Computing again costs more than sharding does."""
-    strategies = _BY_SPEED[
-        : 1 if processes == 1 or config.backend.uses_cuda_graphs else 2 if config.model.quantize_base else 3
-    ]
+    strategies = [one for one in _BY_SPEED if not (one == "fsdp" and config.model.quantize_base)]
+    if processes == 1 or config.backend.uses_cuda_graphs:
+        strategies = ["ddp"]
     for more in ({}, {"activation_checkpointing": True}):
         yield from (({} if strategy == "ddp" else {"strategy": strategy}) | more for strategy in strategies)
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer.data import to_device
 from trainer.errors import is_out_of_memory
 from trainer.text.packing import Document
 from trainer.utils import first_line, log
@@ -104,7 +105,7 @@ def _in_one_kernel(
     from torch.nn.attention.varlen import varlen_attn
 
     def on_device(values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.int32).pin_memory().to(query.device, non_blocking=True)
+        return to_device(torch.as_tensor(values, dtype=torch.int32), query.device)
 
     query, key, value = (one[0].transpose(0, 1) for one in (query, key, value))
     asked, known = (

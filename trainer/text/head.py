@@ -140,9 +140,10 @@ def _pass(
                 to_hidden[part] = sum(piece @ block.to(own.dtype) for piece, block in pairs) * factors
             if to_head[0] is not None:
                 scaled = (own * factors).to(hidden.dtype)
-                to_head[0].addmm_(slope.T, scaled) if hidden.dtype == torch.float32 else to_head[0].add_(
-                    slope.T @ scaled
-                )
+                if hidden.dtype == torch.float32:
+                    to_head[0].addmm_(slope.T, scaled)
+                else:
+                    to_head[0].add_(slope.T @ scaled)
             if to_head[1] is not None:
                 to_head[1].add_((slope * factors).sum(0))
     return found, to_hidden, to_head
