@@ -389,3 +389,12 @@ def test_rows_are_shown_in_utf_8_under_any_locale(root):
         "-m", "trainer", "data", "show", "sft", *named, program=[sys.executable], env={"PYTHONIOENCODING": "ascii"}
     )
     assert "⟦<b>blue</b> bird<|done|>⟧" in done.stdout
+
+
+@pytest.mark.parametrize("name", ["more.xlsx", "more.txt"])
+def test_a_file_that_would_not_be_read_is_refused_until_it_is_excluded(root, name):
+    text.write_rows("set/chats.jsonl", text.conversations(8))
+    Path("set", name).write_text("red cat")
+    words = "data", "show", "sft", f"model.name={root / 'tiny'}", "data.source=./set"
+    assert f"also has {name}" in refusal(*words)
+    assert "⟦" in printed(*words, f"data.exclude=[{name}]")

@@ -15,7 +15,7 @@ from trainer.errors import UserError
 from trainer.text.reading.csv_rows import csv_rows
 from trainer.text.reading.json_rows import json_rows
 from trainer.text.reading.streams import ending_of, opened
-from trainer.utils import first_line, log, some_of
+from trainer.utils import first_line, some_of
 
 JSON, TABLES, PLAIN = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", ".text", ".md", ".rst", "")
 ENDINGS = (*JSON, *TABLES, ".parquet", *PLAIN)
@@ -99,7 +99,7 @@ def check_ending(path: Path) -> Path:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Lists the files of data below a folder. Where there are files of rows, text files only describe them."""
+    """Lists the files of data below a folder. A file that would not be read is refused, as it may be data."""
     found = []
     for root, folders, names in os.walk(folder, followlinks=True, onerror=_raise):
         folders[:] = sorted(one for one in folders if not (is_clutter(one) or is_left_out(f"{root}/{one}", True)))
@@ -115,7 +115,10 @@ def files_in(folder: Path) -> list[Path]:
     if not (chosen := with_rows or texts):
         raise UserError(f"{folder} has no JSON, JSONL, CSV, TSV, Parquet or text file. Check the path.")
     if others := sorted(set(found).difference(chosen)):
-        log.warning(f"These files of {folder} are left out: {some_of(path.name for path in others)}.")
+        raise UserError(
+            f"{folder} also has {some_of(path.name for path in others)}, which would not be read. "
+            "Convert what is data to the same kind of file, and leave the rest out with data.exclude."
+        )
     return chosen
 
 
