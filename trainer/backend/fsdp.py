@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from trainer.backend.base import Backend
-from trainer.backend.gathering import gather_in_place
+from trainer.backend.gloo import gather_in_place, reduce_scatter_in_place
 from trainer.backend.gradients import squared_norm
 from trainer.backend.shards import Shard
 from trainer.backend.snapshot import ModelSnapshot
@@ -30,7 +30,9 @@ from trainer.models.placeholders import recipe_of
 from trainer.models.state import parameters_by_name
 from trainer.utils.patching import replaced
 
-_ALL_GATHERS = [name for name in ("all_gather_single", "all_gather_into_tensor") if hasattr(dist, name)]
+# By their names in several versions of PyTorch.
+_ON_GLOO: dict[str, Any] = dict.fromkeys(("all_gather_single", "all_gather_into_tensor"), gather_in_place)
+_ON_GLOO |= dict.fromkeys(("reduce_scatter_single", "reduce_scatter_tensor"), reduce_scatter_in_place)
 
 
 class FsdpBackend(Backend):
@@ -42,8 +44,8 @@ class FsdpBackend(Backend):
         self._same_parameters = SameParametersCheck(self.parameters, self.world, "FSDP")
         self._units: list[Any] = [self.model.get_submodule(path) for path in self.layout.units]
         self._sharded: dict[nn.Parameter, Any] = {}  # FSDP's parameter for each of the optimizer's
-        for name in _ALL_GATHERS if dist.get_backend() == "gloo" else ():
-            self._cleanup.enter_context(replaced(dist, name, gather_in_place))
+        for name in _ON_GLOO if dist.get_backend() == "gloo" else ():
+            self._cleanup.enter_context(replaced(dist, name, _ON_GLOO[name]))
         self._shard()
         for parameter in self._trained:
             state = self.optimizer.state.get(parameter, {})  # Adagrad makes it when it is built

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from trainer.errors import UserError
-from trainer.models.placeholders import values_of
 from trainer.models.recipes import Deferred, Recipe, forget_recent
+from trainer.models.state import bytes_of
 
 _BLOCK = 4 << 20
 _MOST_HEADER_BYTES, _DIGEST = 100_000_000, "sha256"
@@ -99,9 +99,8 @@ def open_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     return tensors, metadata
 
 
-def write_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
-    """Returns the tensors' digest, as `weights_sha256` gives it. The metadata gets it too."""
-    entries, end, digest = dict[str, Any](), 0, hashlib.sha256()
+def _entries_for(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    entries, end = dict[str, Any](), 0
     for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # so that each is aligned
         start, end = end, end + tensors[name].numel() * tensors[name].itemsize
         entries[name] = {
@@ -109,18 +108,33 @@ def write_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str,
             "shape": list(tensors[name].shape),
             "data_offsets": [start, end],
         }
+    return entries
+
+
+def _header(entries: Mapping[str, Any]) -> bytes:
+    text = json.dumps(entries, separators=(",", ":"))
+    text += " " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text.encode()
+
+
+def file_content(tensors: Mapping[str, Tensor]) -> bytes:
+    """Makes one copy of the values, where the library makes two."""
+    entries = _entries_for(tensors)
+    return b"".join([_header(entries), *(bytes_of(tensors[name]) for name in entries)])
+
+
+def write_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    """Returns the tensors' digest, as `weights_sha256` gives it. The metadata gets it too."""
+    entries, digest = _entries_for(tensors), hashlib.sha256()
 
     def header() -> bytes:
-        text = json.dumps({"__metadata__": {**metadata, _DIGEST: digest.hexdigest()}, **entries}, separators=(",", ":"))
-        text += " " * (-len(text) % 8)
-        return len(text).to_bytes(8, "little") + text.encode()
+        return _header({"__metadata__": {**metadata, _DIGEST: digest.hexdigest()}, **entries})
 
     with path.open("wb") as file:
         start = len(header())
         for name in sorted(tensors):
-            values = values_of(tensors[name]).detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
             digest.update(name.encode())
-            digest.update(values)
+            digest.update(values := bytes_of(tensors[name]))
             file.seek(start + entries[name]["data_offsets"][0])
             file.write(values)
         file.seek(0)

@@ -13,13 +13,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from safetensors.torch import save
+import torch
 from torch import Tensor
 
 from trainer.backend.shards import Key, ShardCopies, Spread, gather, locate
 from trainer.checkpoint.format import FROZEN, MODEL, Manifest, TensorFile
 from trainer.checkpoint.ownership import MANIFEST
 from trainer.checkpoint.store import CheckpointStore, folder_of, path_of
+from trainer.checkpoint.tensor_files import file_content
 from trainer.distributed.world import World
 from trainer.errors import RunError, TrainerError, not_finite
 from trainer.storage import Store
@@ -114,6 +115,7 @@ class Writer:
                     written.append(self._write_file(files[world.rank][0], tensors, step))
             except TrainerError as error:
                 failure = error
+            del tensors  # before the next are gathered
         outcomes = world.all_gather((written, failure))
         if failures := [failed for _, failed in outcomes if failed]:
             raise failures[0]
@@ -122,9 +124,12 @@ class Writer:
     def _write_file(self, number: int, tensors: dict[Key, Tensor], step: int) -> TensorFile:
         self._check_still_wanted()
         for (_, name), tensor in tensors.items():
-            if tensor.is_floating_point() and name not in self._may_be_infinite and not tensor.isfinite().all():
+            if tensor.is_floating_point() and name not in self._may_be_infinite and not _is_finite(tensor):
                 raise not_finite(f"{name} is", step)
-        content, (section, _) = save({name: tensor for (_, name), tensor in tensors.items()}), next(iter(tensors))
+        content, (section, _) = (
+            file_content({name: tensor for (_, name), tensor in tensors.items()}),
+            next(iter(tensors)),
+        )
         section, folder = (MODEL, f"{FROZEN}-{step:08}") if section == FROZEN else (section, None)
         name, digest = f"{section}-{number:05}.safetensors", hashlib.sha256(content).hexdigest()
         file = TensorFile(name=name, section=section, bytes=len(content), sha256=digest, folder=folder)
@@ -134,6 +139,11 @@ class Writer:
     def _check_still_wanted(self) -> None:
         if self._abandoned:
             raise RunError("The run has ended.")
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """Unlike `isfinite`, this makes no tensor of the same size."""
+    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def _who_shares(store: Store, folder: str, world: World) -> list[int]:

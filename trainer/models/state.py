@@ -40,10 +40,14 @@ def state_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {plain_name(name): value for name, value in state.items() if isinstance(value, Tensor)}
 
 
+def bytes_of(tensor: Tensor) -> memoryview:
+    return values_of(tensor).detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
 def weights_sha256(tensors: Mapping[str, Tensor]) -> str:
     """Hashes each tensor's name and then its bytes, in the order of the names."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(name.encode())
-        digest.update(values_of(tensors[name]).detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(bytes_of(tensors[name]))
     return digest.hexdigest()

@@ -18,6 +18,7 @@ from trainer.backend.exact.graph import same_graph
 from trainer.backend.exact.norm import exact_norm
 from trainer.backend.exact.reducer import GradientReducer
 from trainer.backend.fsdp import FsdpBackend
+from trainer.backend.gloo import gather_in_place
 from trainer.backend.shards import Shard
 from trainer.backend.zero.engine import ZeroBackend
 from trainer.backend.zero.partitions import flat_tensors, publish
@@ -123,9 +124,8 @@ class ExactDdp(_Exact, DdpBackend):
     def _step(self) -> None:
         if self.world.processes > 1 and self.world.device.type == "cuda":
             dist.all_gather_into_tensor(self._flat.view(-1), self._flat[self.world.rank])
-        elif self.world.processes > 1:  # gloo's all-gather would make a second copy
-            for rank, row in enumerate(self._flat):
-                dist.broadcast(row, rank)
+        elif self.world.processes > 1:
+            gather_in_place(self._flat, self._flat[self.world.rank])
         used = self.world.all_reduce(torch.tensor([name in self._used for name in self._gradients])).tolist()
         for (name, gradient), is_used in zip(self._gradients.items(), used, strict=True):
             self.parameters[name].grad = gradient if is_used and name not in self._sat_out else None

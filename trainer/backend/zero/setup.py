@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainer.backend.gathering import gather_in_place
+from trainer.backend.gloo import gather_in_place, reduce_scatter_in_place
 from trainer.config import Config
 from trainer.errors import UserError
 from trainer.models.placeholders import recipe_of
@@ -53,6 +53,7 @@ def limit_waits(timeout: timedelta) -> None:
 @contextmanager
 def overriding_deepspeed(precision: str) -> Iterator[None]:
     from deepspeed.runtime import engine
+    from deepspeed.runtime.comm import coalesced_collectives
     from deepspeed.runtime.zero import partition_parameters, stage3, stage_1_and_2
 
     with ExitStack() as stack:
@@ -67,11 +68,16 @@ def overriding_deepspeed(precision: str) -> Iterator[None]:
         if dist.get_backend() == "gloo":
             stack.enter_context(replaced(stage_1_and_2, "all_gather_dp_groups", _broadcast_partitions))
             stack.enter_context(replaced(partition_parameters, "_dist_allgather_fn", _gather))
+            stack.enter_context(replaced(coalesced_collectives, "_torch_reduce_scatter_fn", _reduce_scatter))
         yield
 
 
 def _gather(input_tensor: torch.Tensor, output_tensor: torch.Tensor, group: Any = None) -> Any:
     return gather_in_place(output_tensor.detach(), input_tensor.detach(), group, async_op=True)
+
+
+def _reduce_scatter(input_tensor: torch.Tensor, output_tensor: torch.Tensor, group: Any = None) -> None:
+    reduce_scatter_in_place(output_tensor, input_tensor, group=group)
 
 
 def _broadcast_partitions(partitioned_param_groups: list[list[torch.Tensor]], **_rest: Any) -> None:

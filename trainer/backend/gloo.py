@@ -1,4 +1,4 @@
-"""An all-gather for gloo, whose own makes a second copy of what it gathers."""
+"""Collectives for gloo, whose own make a second copy of the whole tensor."""
 
 from typing import Any
 
@@ -14,3 +14,11 @@ def gather_in_place(output_tensor: Tensor, input_tensor: Tensor, group: Any = No
     for work in works:
         work.wait()
     return works[-1] if async_op else None
+
+
+def reduce_scatter_in_place(
+    output: Tensor, input: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+) -> None:
+    """It overwrites its input, and has finished when it returns."""
+    dist.all_reduce(input, op, group)
+    output.view(-1).copy_(input.view(dist.get_world_size(group), -1)[dist.get_rank(group)])
