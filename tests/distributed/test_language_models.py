@@ -149,6 +149,47 @@ def test_exact_gives_one_digest_on_every_backend_and_after_a_resume_on_another(r
 
 
 @pytest.mark.parametrize(
+    ("recipe", "layout"),
+    quick_where(
+        lambda *case: case == ("dpo lora", "zero3"), [("dpo", "fsdp"), ("dpo", "zero3"), ("dpo lora", "zero3")]
+    ),
+)
+def test_the_references_scores_are_computed_once_and_are_in_the_checkpoint(root, recipe, layout, monkeypatch):
+    from trainer.text.reference_scores import ReferenceScores
+    from trainer.text.scoring import Scoring
+
+    settings, passes, plain = (
+        [*EXACT, "checkpoint.keep=9", "train.steps=6", "optim.eps=0.01"],
+        [],
+        Scoring._as_reference,
+    )
+    monkeypatch.setattr(Scoring, "_as_reference", lambda self: passes.append(self.training) or plain(self))
+    one = run(root, recipe, "single", *settings, name="one")
+    assert sum(passes) == STEPS * BATCH
+    resumed = run(root, recipe, layout, *settings, name=cut_at(2, one, "cut"))
+    assert summary(resumed)["weights_sha256"] == summary(one)["weights_sha256"]
+    monkeypatch.setattr(ReferenceScores, "end_step", lambda *_: None)
+    assert difference(one, run(root, recipe, "single", *settings, name="again")) < 1e-5
+
+
+@pytest.mark.slow
+def test_a_long_run_compiles_its_blocks_once_for_all_lengths(root, monkeypatch):
+    from torch._dynamo.utils import counters
+
+    class Graphs(list):
+        def on_step(self, _run):
+            self.append(counters["stats"]["unique_graphs"])
+
+    own = "sft", "lora", f"model.name={root / 'tiny'}", f"data.source={root / 'sft.jsonl'}", "data.holdout=0"
+    own += "train.steps=6", "train.batch_size=4", "optim.eps=0.01", "backend.precision=fp32", "backend.device=cpu"
+    short, graphs = trainer.fit(own, "log.report=false"), Graphs([counters["stats"]["unique_graphs"]])
+    monkeypatch.setattr("trainer.backend.compile._LEAST_FLOPS_A_CORE", 1)
+    long = trainer.fit(own, "log.report=false", "run.dir=long", callbacks=[graphs])
+    assert (short.config.backend.compile, long.config.backend.compile) == (False, True)
+    assert graphs[0] < graphs[1] == graphs[-1] and difference(short.dir, long.dir) < 1e-6
+
+
+@pytest.mark.parametrize(
     ("layout", "processes"), quick_where(lambda layout, _: layout == "ddp", [("ddp", 2), ("zero3", 3)])
 )
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])

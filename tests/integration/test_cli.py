@@ -11,7 +11,6 @@ import torch
 import trainer
 from support.forks import ForkedPython
 from support.runs import BIN, command, difference, rows, succeed, summary
-from trainer.utils.resources import brief_spinning
 
 SHORT = ["train", "digits", "train.steps=20", "backend.device=cpu"]
 
@@ -98,24 +97,3 @@ def test_a_terminal_gets_the_live_display():
     os.close(screen)
     for part in ("━", "step 20/20", "loss", "top1", "lr", "images/s", "data wait", "left"):
         assert part in shown.decode()
-
-
-@pytest.mark.parametrize(("own", "spins"), [({}, "500"), ({"GOMP_SPINCOUNT": "7"}, "7")])
-@pytest.mark.skipif(sys.platform != "linux", reason="it asks GNU OpenMP")
-@pytest.mark.slow
-def test_beside_other_work_openmp_spins_briefly_unless_the_user_says_otherwise(own, spins, monkeypatch):
-    monkeypatch.delenv("OMP_WAIT_POLICY")
-    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
-        try:
-            shown = own | {"OMP_DISPLAY_ENV": "verbose"}
-            done = command("train", "data.source=missing", program=[BIN / "trainer"], env=shown)
-        finally:
-            other.kill()
-    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
-
-
-def test_on_free_cores_openmp_keeps_its_default(monkeypatch):
-    monkeypatch.delenv("OMP_WAIT_POLICY")
-    monkeypatch.setattr("psutil.cpu_percent", lambda *_, **__: [20.0, 0.0])
-    assert brief_spinning() == {}

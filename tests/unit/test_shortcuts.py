@@ -1,18 +1,23 @@
 """Packed rows and the fused head against a model's own forward pass, with real weights."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from support import text
 from trainer import load_config
 from trainer.data import Batch
 from trainer.distributed.world import alone
+from trainer.engine.batch_size import kept_for_a_sample
 from trainer.engine.objects import UserObjects
 from trainer.engine.resolve import resolve_run
+from trainer.models.cheap_activations import remaking_cheap_activations
 from trainer.models.placeholders import load_all
-from trainer.text import head
+from trainer.text import head, scoring
 from trainer.text.scoring import Shortcuts
 from trainer.text.shortcuts import proven_shortcuts
 
@@ -90,6 +95,42 @@ def test_a_pair_computes_its_prompt_once():
     spec.task.forward(seen.update, batch)
     prompt = int((batch.targets[0] != -100).int().argmax())
     assert seen["input_ids"].numel() == batch.inputs["attention_mask"].sum() - prompt
+
+
+def test_rows_compute_a_common_system_prompt_once_and_get_their_own_scores():
+    spec, system = resolved("sft", "Mistral", sliding_window=9), {"role": "system", "content": "red green blue cat dog"}
+    chats = [[system, *row["messages"]] for row in text.conversations(3)]
+    rows = [text.by_hand(text.tokenizer(), turns) for turns in (*chats, chats[-1])]
+    ids, labels = (pad_sequence(own, True, pad) for own, pad in zip(zip(*rows, strict=True), (-1, -100), strict=True))
+    batch, seen = Batch({"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}, labels), {}
+    spec.task.forward(seen.update, batch)
+    assert seen["input_ids"].numel() < (ids[:3] >= 0).sum() - 2 * len(text.by_hand(text.tokenizer(), [system])[0])
+    expected = own_scores(transformers.AutoModelForCausalLM.from_pretrained("tiny"), batch)
+    assert load_all(spec.task.model)(**seen)["scores"].tolist() == pytest.approx(expected.tolist(), rel=1e-5)
+
+
+def test_an_adapter_on_a_base_in_bf16_has_its_head_fused_however_large_that_is(monkeypatch):
+    monkeypatch.setattr(head, "_WIDENED_AT_A_TIME", 16 * 7)
+    assert resolved(["sft", "lora"], "Llama", dtype=torch.bfloat16).task.model.shortcuts == BOTH
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Gemma2"])
+def test_remade_activations_give_the_same_bits_from_less_memory(kind, monkeypatch):
+    spec = resolved("sft", kind, intermediate_size=64)
+    task, batch, found = spec.task, spec.data.train.batch(torch.arange(8).numpy()), []
+    load_all(task.model)
+    for _ in range(2):
+        scores = task.forward(lambda inputs: task.model(**inputs), batch)["scores"]
+        found.append((kept_for_a_sample(task.trial(batch)), torch.autograd.grad(scores.sum(), task.model.parameters())))
+        monkeypatch.setattr(scoring, "remaking_cheap_activations", nullcontext)
+    assert 0 < found[0][0] < 0.75 * found[1][0] and all(map(torch.equal, found[0][1], found[1][1]))
+
+
+def test_a_tensor_that_is_changed_before_the_backward_pass_is_still_refused():
+    with remaking_cheap_activations():
+        result = torch.ones(2, 2, requires_grad=True).exp()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        result.add_(1).sum().backward()
 
 
 def test_a_model_that_differs_takes_the_ordinary_path_and_the_run_says_so(messages):

@@ -21,7 +21,7 @@ from trainer.text import token_cache
 from trainer.text.encoding import FLAG
 from trainer.text.modality import Text
 from trainer.text.reading import files, json_rows
-from trainer.text.steps import TokenSteps
+from trainer.text.steps import EvenTokens, TokenSteps
 
 DRAWS = random.Random(0)
 QA = [(f'{text.words(DRAWS)}, "caf\xe9"; {at}', f"{text.words(DRAWS)}\n{at}") for at in range(30)]
@@ -350,3 +350,15 @@ def test_steps_by_tokens_are_full_and_take_each_row_once_an_epoch(seed):
     assert [one.indices.tolist() for one in sampler.requests(plan, plan.local_micro_batches(0, 1), 30)] == [
         one.indices.tolist() for one in requests[120:]
     ]
+
+
+def test_a_steps_rows_are_dealt_out_evenly_by_their_tokens():
+    lengths, base = np.random.default_rng(0).integers(20, 500, 320), ShuffledSampler(0, 320)
+    plan = make_plan(load_config("train.batch_size=32", "train.micro_batch_size=8", "train.epochs=1"), 320, 1)
+    dealt, plain = (
+        np.array([one.indices for one in sampler.requests(plan, plan.local_micro_batches(0, 1))]).reshape(10, 4, 8)
+        for sampler in (EvenTokens(base, lengths), base)
+    )
+    assert np.array_equal(np.sort(dealt.reshape(10, -1)), np.sort(plain.reshape(10, -1)))
+    uneven = [(tokens.max(1) / tokens.mean(1)).mean() for tokens in (lengths[dealt].sum(2), lengths[plain].sum(2))]
+    assert uneven[0] < 1.02 < 1.1 < uneven[1]

@@ -121,7 +121,7 @@ class Backend(ABC):
             if self.config.backend.param_dtype == "bf16":
                 self._cleanup.enter_context(norms_in_fp32(self.model))
             if self.config.backend.compile:
-                self._cleanup.enter_context(compiled(self.model, self.config.backend.compile))
+                self._cleanup.enter_context(compiled(self.model, self.config.backend.compile, self.layout.repeated))
             self.load_loss_scale(LossScale())
             self.buffers = self._buffers_kind(self.model, self.world, self.plan)
             if self.config.ema.decay:

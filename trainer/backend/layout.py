@@ -15,6 +15,7 @@ class Layout:
     channels_last: bool = False
     units: tuple[str, ...] = ()  # the modules that FSDP gathers apart
     blocks: tuple[Block, ...] = ()  # those that activation checkpointing runs again
+    repeated: tuple[str, ...] = ()  # those that are compiled in place of the whole model
     evaluates_whole: bool = False  # with all of a sharded model's weights gathered
     woken: tuple[str, ...] = ()  # the modules that came in eval mode, and train all the same
     whole_modules: tuple[str, ...] = ()  # those that use other parameters in each micro-batch

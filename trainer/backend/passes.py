@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.nn import functional
 
 from trainer.backend.batch_norm import batch_norm
+from trainer.backend.convolution import can_lower, conv2d
 from trainer.config import Config
 from trainer.config.plan import MicroBatch, Plan
 from trainer.distributed.world import World, longest_wait
@@ -27,12 +28,14 @@ class Passes:
 
     def __init__(self, config: Config, plan: Plan, world: World) -> None:
         self._plan, self._batch_norm, backend = plan, None, config.backend
+        is_free = world.device.type == "cpu" and not (backend.exact or backend.compile)
+        self._lowers = is_free and backend.convolution == "auto" and can_lower()
         if plan.sharing:
             teams = tuple(plan.team_of(index, world.processes) for index in range(plan.micro_batches))
             groups = _groups(dist.group.WORLD, teams, longest_wait(backend))
             own = _batch_norm_over(next(one for team, one in zip(teams, groups, strict=True) if world.rank in team))
             self._batch_norm = torch.compiler.disable(own) if backend.compile else own
-        elif world.device.type == "cpu" and backend.batchnorm == "portable" and not (backend.exact or backend.compile):
+        elif is_free and backend.batchnorm == "portable":
             self._batch_norm = _batch_norm_over(None)
 
     @contextmanager
@@ -41,6 +44,8 @@ class Passes:
         with ExitStack() as stack:
             if self._batch_norm:
                 stack.enter_context(replaced(functional, "batch_norm", self._batch_norm))
+            if self._lowers:
+                stack.enter_context(replaced(functional, "conv2d", conv2d))
             if micro_batch.rows and self._plan.sharing and self._plan.sharing.draws:
                 stack.enter_context(SharedDraws(micro_batch.rows, self._plan.micro_batch_size))
             yield

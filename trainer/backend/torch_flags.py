@@ -10,12 +10,14 @@ import torch.utils.deterministic
 
 from trainer.backend.exact.kernels import deterministic_kernels
 from trainer.config import Config
+from trainer.utils.openmp import giving_way
 
 
 @contextmanager
 def torch_flags(whole: Config) -> Iterator[None]:
     config, cudnn = whole.backend, torch.backends.cudnn
     with ExitStack() as stack:
+        stack.enter_context(giving_way())
         # cuDNN searches its kernels again for each new shape, and a user's own dataset may have many.
         if whole.data.source and torch.cuda.is_available():
             stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)

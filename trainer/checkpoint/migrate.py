@@ -10,7 +10,7 @@ from typing import Any
 
 RETIRED_KEYS = ("data.compat", "data.rules")
 
-_NUMERICS_BEFORE_4 = {"backend.batchnorm": "torch"}
+_NUMERICS_BEFORE_4 = {"backend.batchnorm": "torch", "backend.convolution": "torch"}
 _ANY_RUN_BEFORE_4 = {"run.checks": False, "checkpoint.extra_state": False, **_NUMERICS_BEFORE_4}
 _SOURCE_BEFORE_4 = {
     "data.split_by": "position",

@@ -15,7 +15,6 @@ from trainer.distributed.launch.placement import placement
 from trainer.errors import PeerLostError, RunError, Stopped, TrainerError, UserError
 from trainer.utils import printable
 from trainer.utils.imports import exit_without_collecting
-from trainer.utils.resources import brief_spinning
 from trainer.utils.signals import discard, ignore_stop_signals
 
 _SECONDS_FOR_THE_FIRST_PROCESS = 5
@@ -78,7 +77,6 @@ def _run(words: list[str]) -> None:
 
 def main() -> None:
     exit_without_collecting()
-    os.environ.update(brief_spinning())
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a file's name need not be text
     try:

@@ -314,8 +314,13 @@ class BackendConfig(Section):
     batchnorm: Literal["portable", "torch"] = key(
         "portable", "On a CPU, `torch` keeps PyTorch's own BatchNorm, whose rounding follows the threads"
     )
+    convolution: Literal["auto", "torch"] = key(
+        "auto", "On a CPU, auto computes wide 3x3 convolutions as matrix products, where that is faster"
+    )
     channels_last: Auto | bool = key("auto", "The memory format for convolutions")
-    compile: bool | CompileMode = key(False, "`torch.compile`, or one of its modes. `reduce-overhead` uses CUDA graphs")
+    compile: Auto | bool | CompileMode = key(
+        "auto", "`torch.compile`, or one of its modes. auto: a language model's blocks, in a long run on a CPU"
+    )
     peak_tflops: Positive | None = key(None, "One device's, for model FLOP utilisation. Common GPUs are known")
     timeout_seconds: Positive = key(1800, "The wait for all processes to start, and for a lost one to end the job")
     detect_anomaly: bool = key(False, "Name the operation whose gradient is NaN")
@@ -332,7 +337,7 @@ class BackendConfig(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for name, (value, reason) in _NOT_EXACT.items():
-            if self.exact and getattr(self, name) and value in (True, getattr(self, name)):
+            if self.exact and getattr(self, name) not in (False, "auto") and value in (True, getattr(self, name)):
                 raise ValueError(f"exact cannot go with {name}={getattr(self, name)}, as {reason}: remove one")
         if self.param_dtype == "bf16" and self.precision not in ("auto", "bf16"):
             raise ValueError("param_dtype=bf16 computes in bf16: set precision to auto or bf16")

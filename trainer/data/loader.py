@@ -34,6 +34,7 @@ class Batch:
     targets: Any
     before_copy: "Batch | None" = None
     replaced: Sequence[int] = ()  # the rows in which another sample stands in for an unreadable one
+    indices: np.ndarray | None = None  # of its samples in the training set. The loop fills them in
 
     @property
     def on_host(self) -> "Batch":
@@ -43,7 +44,8 @@ class Batch:
     def rows(self, rows: range) -> "Batch":
         """Returns some of its samples. Each tensor in it must have a row for each sample."""
         own = tree_map_only(torch.Tensor, lambda tensor: tensor[rows.start : rows.stop], tuple(self))
-        return Batch(own[0], own[1], self.before_copy and self.before_copy.rows(rows))
+        indices = None if self.indices is None else self.indices[rows.start : rows.stop]
+        return Batch(own[0], own[1], self.before_copy and self.before_copy.rows(rows), indices=indices)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.inputs, self.targets))

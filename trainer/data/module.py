@@ -1,13 +1,15 @@
 """What a run knows of its data, of whatever kind it is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import tee
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
+from trainer.config.plan import MicroBatch, Plan
 from trainer.data.loader import Batch, Loader
 from trainer.data.sampler import Request, Sampler
 from trainer.data.targets import Target
@@ -64,6 +66,7 @@ class DataModule:
     has_mappings: bool = False  # its batches are a model's keyword arguments, and not pairs
     pads: bool = False  # a sample's shape in a batch depends on the others
     largest_over_example: float = 1.0  # the memory of the largest sample, against one of `largest_example`
+    tokens_a_sample: float = 0  # on average, if they are text
     planned: dict[str, Any] = field(default_factory=dict)  # the keys of the plan that the data settles
 
     @property
@@ -80,6 +83,15 @@ class DataModule:
         request = Request(0, indices if self.is_stream else indices % len(self.train), done=done)
         with closing(self.train.batches([request], prefetch=False)) as batches:
             return next(batches)
+
+    def training_batches(
+        self, plan: Plan, micro_batches: Sequence[MicroBatch], start: int
+    ) -> Generator[Batch, None, None]:
+        """Yields one process's micro-batches from step `start` on. Close the generator to end its workers."""
+        requests, ahead = tee(self.sampler.requests(plan, micro_batches, start))
+        with closing(self.train.batches(ahead)) as batches:
+            for batch, request in zip(batches, requests, strict=False):
+                yield replace(batch, indices=request.indices)
 
     def spread(self, samples: int) -> np.ndarray:
         """Returns the indices of so many samples from all over the set. A stream gives its first ones."""

@@ -37,7 +37,7 @@ class PackFile:
         self.draft = path.with_name(f"{path.stem}.{_boot()}.draft")
         self.is_open_to_more = False
         self._mapped: mmap.mmap | None = None
-        self._checked = np.zeros(rows, bool)  # each process checks a record the first time that it reads it
+        self._checked = np.zeros(rows, bool)  # a process checks another's record when it first reads it
         self._is_damaged = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,6 +117,7 @@ class PackFile:
             descriptor = os.open(self.draft, os.O_WRONLY | os.O_APPEND)
             try:
                 _append(descriptor, row, image)
+                self._checked[row] = True
             finally:
                 os.close(descriptor)
         except OSError as error:

@@ -23,6 +23,7 @@ class Request(NamedTuple):
     step: int = 0
     micro_batch: int = 0
     done: float = 0.0  # the share of the run's steps that came before
+    comes_again: bool = False  # the run has a whole later epoch
 
     @property
     def keys(self) -> np.ndarray:
@@ -38,6 +39,10 @@ class Sampler(ABC):
     def epoch_order(self, epoch: int) -> np.ndarray | range:
         """`samples` numbers, no two alike. Each is a sample's index plus `samples` times its earlier uses."""
 
+    def micro_batches_of(self, uses: np.ndarray | range, plan: Plan) -> np.ndarray:
+        """Cuts one step's samples into a row for each micro-batch."""
+        return np.reshape(uses, (plan.micro_batches, -1))
+
     def requests(self, plan: Plan, micro_batches: Sequence[MicroBatch], start: int = 0) -> Iterator[Request]:
         """Yields one process's micro-batches, from step `start` to the end of the run."""
         ordered: int | None = None
@@ -45,12 +50,13 @@ class Sampler(ABC):
             epoch, position = divmod(step, plan.steps_per_epoch)
             if epoch != ordered:
                 ordered, uses = epoch, self.epoch_order(epoch)
+                comes_again = plan.steps >= (epoch + 2) * plan.steps_per_epoch
+            parts = self.micro_batches_of(uses[position * plan.batch_size : (position + 1) * plan.batch_size], plan)
             for micro_batch in micro_batches:
-                first = position * plan.batch_size + micro_batch.index * plan.micro_batch_size
-                own = np.asarray(uses[first : first + plan.micro_batch_size])
+                own = parts[micro_batch.index]
                 if (rows := micro_batch.rows) and not (plan.sharing and plan.sharing.loads_whole):
                     own = own[rows.start : rows.stop]
-                yield Request(epoch, own % self.samples, own, step, micro_batch.index, step / plan.steps)
+                yield Request(epoch, own % self.samples, own, step, micro_batch.index, step / plan.steps, comes_again)
 
 
 class ShuffledSampler(Sampler):

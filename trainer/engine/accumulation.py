@@ -50,6 +50,7 @@ def parts_of_step(backend: Backend, task: Task, fetch: Callable[[MicroBatch], Ba
         return
     # The totals must be known before the first backward pass, so the step's batches are all fetched first.
     batches = [fetch(micro_batch) for micro_batch in backend.micro_batches]
+    task.begin_step(batches, backend.world, may_skip_modules=not backend.layout.gathering)
     own = list(map(task.counted, batches))
     table = torch.zeros(passes, len(task.counts), dtype=torch.float64)
     for micro_batch, counts in zip(backend.micro_batches, own, strict=True):

@@ -34,7 +34,7 @@ def train(
     """
     plan, phases = backend.plan, task.phases
     meter, clock = Meter(task, backend, progress), Clock(backend, progress, data.rate_names)
-    with closing(data.train.batches(data.sampler.requests(plan, backend.micro_batches, progress.step))) as batches:
+    with closing(data.training_batches(plan, backend.micro_batches, progress.step)) as batches:
         while not control.should_stop(progress):
             step = progress.step + 1
             lr = backend.begin_step(step)
@@ -44,6 +44,7 @@ def train(
                 with backend.phase(phase.phase, step):
                     _accumulate(backend, phase, parts, meter, step, number)
             backend.end_step(step)
+            task.end_step(backend.world)
             progress.step = step
             reporter.advance(step)
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from trainer.backend.base import Backend
+from trainer.backend.compile import repays_compiling
 from trainer.backend.ddp import DdpBackend
 from trainer.backend.layout import Layout
 from trainer.backend.sync_batchnorm import check_sync_batchnorm
@@ -94,7 +95,7 @@ class RunSpec:
     @property
     def stateful(self) -> dict[str, Any]:
         """These are the user's objects whose state is in the checkpoint, by name."""
-        named = {"scheduler": self.optimization.scheduler} | _by_name(self.callbacks)
+        named = {"scheduler": self.optimization.scheduler, **self.task.stateful} | _by_name(self.callbacks)
         if self.config.checkpoint.extra_state and (extra_state := ExtraState(self.model)):
             named[EXTRA_STATE] = extra_state
         return {name: one for name, one in named.items() if hasattr(one, "state_dict")}
@@ -168,6 +169,9 @@ def _resolve(
 
     measured = {"train.batch_size": batch, "train.micro_batch_size": plan.micro_batch_size, **data.resolved}
     measured |= {"backend.precision": layout.precision, "data.modality": modality_name(config.data.modality)}
+    if config.backend.compile == "auto":
+        flops = core.compilable_flops(plan.steps * plan.batch_size * data.tokens_a_sample) * trains
+        measured["backend.compile"] = objects.model is None and repays_compiling(config.backend, layout, world, flops)
     if objects.model is not None and config.model.name == ModelConfig().name:
         measured["model.name"] = GIVEN_TO_FIT
     config = updated(config, measured)

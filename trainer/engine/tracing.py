@@ -26,6 +26,7 @@ def traced_layout(config: Config, task: Task, data: DataModule, trial: Trial, wo
     layout = Layout(
         units=find_units(trial) if backend.strategy == "fsdp" else (),
         blocks=find_blocks(trial) if backend.activation_checkpointing else (),
+        repeated=task.repeated_blocks(),
         woken=_woken(trial, config.task.measure),
         flops=flops_per_input_value(trial) if peak_flops(backend, world.device) else None,
     )
@@ -40,7 +41,7 @@ def traced_layout(config: Config, task: Task, data: DataModule, trial: Trial, wo
     units = tuple(unit for unit in layout.units if not is_within(unit, whole))
     paths = {module: path for path, module in model.named_modules()}
     gathering = {"fsdp": units, "zero3": [path for path in paths.values() if not is_within(path, whole)]}
-    watched = gathering.get(backend.strategy, ()) if world.processes > 1 and not backend.compile else ()
+    watched = gathering.get(backend.strategy, ()) if world.processes > 1 and backend.compile in (False, "auto") else ()
     watched = [path for path in watched if next(model.get_submodule(path).parameters(), None) is not None]
     modules = set(map(model.get_submodule, watched))
     calls = {phase: tuple(paths[one] for one in own[0].order if one in modules) for phase, own in traces.items()}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainer.data import Batch
 from trainer.data.module import LabelledSamples
+from trainer.distributed.world import World
 from trainer.models.calling import Forward
 from trainer.models.probe import Trial
 from trainer.tasks.predictions import Predictions
@@ -62,6 +63,7 @@ class Task(ABC):
     may_generate = True  # an evaluation may call `generate`, in code of the user's
     has_answers = False
     may_vary = False  # its model may use other parameters in each micro-batch, although it is not the user's own
+    stateful: Mapping[str, Any] = {}  # what it keeps in the checkpoint, each with a `state_dict`, by name
     spans_batch = False  # its loss is `whole_loss`, and its outputs have a row for each sample
 
     def forward(self, model: Forward, batch: Batch) -> Any:
@@ -109,6 +111,20 @@ class Task(ABC):
         """Returns the number of terms of each mean that is not one over rows."""
         found = {count: count(batch.on_host) for count in set(self.counts.values())}
         return {name: found[count] for name, count in self.counts.items()}
+
+    def repeated_blocks(self) -> tuple[str, ...]:
+        """Returns the paths of the modules to compile, where the whole model cannot be."""
+        return ()
+
+    def compilable_flops(self, tokens: float) -> float:
+        """Returns about the work of training on so many tokens, or 0 if compiling is not known to gain."""
+        return 0
+
+    def begin_step(self, batches: Sequence[Batch], world: World, may_skip_modules: bool) -> None:  # noqa: B027
+        """Sees this process's micro-batches beforehand, if the task has `counts`. Every process calls this."""
+
+    def end_step(self, world: World) -> None:  # noqa: B027
+        """Every process calls this."""
 
     def place(self, device: torch.device, precision: str) -> None:  # noqa: B027
         """Moves the task's other modules and tensors, such as class weights, to where the run computes."""

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from trainer.data import to_device
 from trainer.errors import is_out_of_memory
+from trainer.models.cheap_activations import joined
 from trainer.text.packing import Document
 from trainer.utils import first_line, log
 
@@ -74,13 +75,10 @@ def _one_by_one(
     cap: float | None = None,
 ) -> Tensor:
     # One split has one backward pass. Each slice would have its own, over the whole sequence.
-    lengths, outputs = [one.end - one.start for one in documents], []
-    queries, keys, values = (one.split(lengths, 2) for one in (query, key, value))
-    for at, document in enumerate(documents):
-        own, known, said = queries[at], keys[at], values[at]
-        if shared := document.shared_length:
-            known, said = (torch.cat([parts[at - 1][:, :, :shared], parts[at]], 2) for parts in (keys, values))
-        mask = None
+    lengths, outputs = [one.length for one in documents], []
+    keys, values = (_whole_rows(one, documents, 2) for one in (key, value))
+    for own, known, said, document in zip(query.split(lengths, 2), keys, values, documents, strict=True):
+        shared, mask = document.shared, None
         if shared or cap or 0 < window < known.shape[2]:
             mask = torch.ones(own.shape[2], known.shape[2], dtype=torch.bool, device=own.device).tril(shared)
             mask = mask.triu(shared - window + 1) if window else mask
@@ -96,7 +94,16 @@ def _one_by_one(
                 own, known, said, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
             )
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, 1)
+    return joined(outputs, 1)
+
+
+def _whole_rows(packed: Tensor, documents: list[Document], axis: int) -> list[Tensor]:
+    """Returns each row's part of a packed sequence, with the start that it shares with another."""
+    rows = list(packed.split([one.length for one in documents], axis))
+    for at, one in enumerate(documents):
+        if one.shared:
+            rows[at] = joined([rows[one.earlier].narrow(axis, 0, one.shared), rows[at]], axis)
+    return rows
 
 
 def _in_one_kernel(
@@ -108,15 +115,9 @@ def _in_one_kernel(
         return to_device(torch.as_tensor(values, dtype=torch.int32), query.device)
 
     query, key, value = (one[0].transpose(0, 1) for one in (query, key, value))
-    asked, known = (
-        [one.end - one.start for one in documents],
-        [one.end - one.start + one.shared_length for one in documents],
-    )
+    asked, known = [one.length for one in documents], [one.length + one.shared for one in documents]
     if asked != known:
-        spans = (
-            span for one in documents for span in ((one.shared_start, one.shared_start + one.shared_length), one[:2])
-        )
-        rows = on_device(torch.cat([torch.arange(*span) for span in spans]))
+        rows = on_device(torch.cat(_whole_rows(torch.arange(sum(asked)), documents, 0)))
         key, value = key.index_select(0, rows), value.index_select(0, rows)
     edges = (on_device([0, *accumulate(lengths)]) for lengths in (asked, known))
     settings: dict[str, Any] = {
@@ -133,7 +134,7 @@ def _agrees(query: Tensor, key: Tensor, value: Tensor, window: int, scale: float
     """Tries the kernel once for each kind of attention, as it differs between versions of PyTorch and between GPUs."""
     kind = query.shape[1::2], key.shape[1::2], value.shape[3], query.dtype, window
     if kind not in _varlen_agrees:
-        trial, generator = [Document(0, 9), Document(9, 14, 0, 6), Document(14, 24)], torch.Generator().manual_seed(0)
+        trial, generator = [Document(9), Document(5, 0, 6), Document(10)], torch.Generator().manual_seed(0)
         made_up = [
             torch.randn(1, one.shape[1], 24, one.shape[3], generator=generator).to(one) for one in (query, key, value)
         ]

@@ -114,7 +114,8 @@ def _pass(
     ]
     with torch.autocast(hidden.device.type, enabled=False):
         # A head in bf16 that computes in fp32 is widened in blocks, as a whole copy would be the largest tensor.
-        is_widened = weight.itemsize < hidden.itemsize
+        # The stand-in for a weight without values gives other scores in blocks, and takes no memory whole.
+        is_widened = weight.itemsize < hidden.itemsize and not is_placeholder(weight)
         blocks = (
             weight.split(max(1, _WIDENED_AT_A_TIME // weight.shape[1])) if is_widened else [weight.to(hidden.dtype)]
         )

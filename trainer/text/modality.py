@@ -40,7 +40,7 @@ from trainer.text.preprocessing import Base, TextPreprocessing
 from trainer.text.reading.forms import texts_in
 from trainer.text.scoring import Shortcuts
 from trainer.text.shortcuts import has_dropout, proven_shortcuts
-from trainer.text.tasks import Prompts, token_task
+from trainer.text.tasks import Preference, Prompts, token_task
 from trainer.text.templates import template_named
 from trainer.text.trained import checkpoint_as_run, run_as_checkpoint, trained_model
 from trainer.utils import log
@@ -207,6 +207,8 @@ class Text(Modality):
             )
             assert shortcuts
             task = token_task(data.recorded, model, shortcuts, prompts)
+            if isinstance(task, Preference):
+                task.keep_reference_scores(len(data.train), data.train.fingerprint())
         entries = data.recorded.description.config.get_text_config().to_dict().items()
         task.may_vary = any(value and ("layerdrop" in name or "expert" in name) for name, value in entries)
         copies = [name for name, _ in task.model.named_parameters() if name.startswith("reference.")]

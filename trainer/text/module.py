@@ -19,7 +19,7 @@ from trainer.text.loader import TextLoader
 from trainer.text.models import drops_attention
 from trainer.text.preprocessing import TextPreprocessing
 from trainer.text.records import TokenRecords
-from trainer.text.steps import TokenSteps
+from trainer.text.steps import EvenTokens, TokenSteps
 from trainer.utils import some_of
 
 _PROBE_TOKENS, _TOKENS_FOR_MEMORY = 12, 32
@@ -57,6 +57,8 @@ def text_data(
     if config.train.batch_tokens:
         sampler, planned, samples = _by_tokens(config, train, sampler)
         batch = planned["train.batch_size"]
+    elif not train.has_labels:
+        sampler = EvenTokens(sampler, train.column("length"))
     longest = int(train.lengths.max())
     if config.backend.exact and config.train.micro_batch_size == "auto" and not train.has_labels:
         most = max(1, min(batch // _EXACT_PASSES, _TOKENS_IN_AN_EXACT_PASS // longest))
@@ -80,6 +82,7 @@ def text_data(
         pads=True,
         planned=planned,
         samples_an_epoch=samples,
+        tokens_a_sample=float(train.column("length").mean()),
         tokens_for_memory=measured,
         largest_over_example=longest / measured,
     )

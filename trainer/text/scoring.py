@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer.models.cheap_activations import remaking_cheap_activations
 from trainer.models.hugging_face import is_peft, unwrapped
 from trainer.models.placeholders import copy_deferred
 from trainer.models.stepping import Stepping
@@ -46,7 +47,7 @@ class Scoring(Stepping):
         """Gives the model its own attention again. A pass cannot, as its layers may run again in the backward pass."""
         unwrapped(self._orig_mod).config._attn_implementation = self._own_attention
 
-    def forward(self, **inputs: Any) -> Any:  # type: ignore[override]
+    def forward(self, with_reference: bool = True, **inputs: Any) -> Any:  # type: ignore[override]
         model = unwrapped(self._orig_mod)
         if "prompts" in inputs:
             self.give_back()
@@ -57,7 +58,7 @@ class Scoring(Stepping):
                 from peft.helpers import disable_input_dtype_casting
 
                 stack.enter_context(disable_input_dtype_casting(model))  # to fp32, from which autocast would cast back
-            if self.compares:
+            if self.compares and with_reference:
                 with torch.no_grad(), self._as_reference() as reference:
                     found["reference"] = self._scores(reference, **inputs)["scores"]
                 torch.clear_autocast_cache()  # or the next pass would find weights that were cast without a gradient
@@ -71,7 +72,9 @@ class Scoring(Stepping):
         from peft.helpers import rescale_adapter_scale
 
         # peft's disable_adapter would freeze the adapter, and skip layers whose weights ZeRO and FSDP gather in order.
-        with rescale_adapter_scale(self._orig_mod, 0):
+        with rescale_adapter_scale(self._orig_mod, 0), ExitStack() as stack:
+            stack.callback(self.train, self.training)
+            self.eval()  # the adapter's dropout must draw the same later, whether or not this pass is made
             yield unwrapped(self._orig_mod)
 
     def _scores(
@@ -89,6 +92,8 @@ class Scoring(Stepping):
                 stack.enter_context(within(documents))
             if self.shortcuts.fuses_head:
                 stack.enter_context(fused_head(model, places, labels, is_uniform=not self.compares))
+            if any(self.shortcuts) and torch.is_grad_enabled():
+                stack.enter_context(remaking_cheap_activations())
             logits = model(**inputs, use_cache=False).logits
         if self.shortcuts.fuses_head:
             return {"scores": row_sums(logits[:, 0], counts), "right": logits[:, 1].detach() > 0}

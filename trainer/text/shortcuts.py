@@ -15,7 +15,7 @@ from trainer.text.head import can_fuse
 from trainer.text.packing import arranged
 from trainer.text.scoring import Scoring, Shortcuts
 
-_ROWS = ([5, 9, 2, 7, 3, 8], [5, 9, 2, 4, 6], [1, 6, 3, 3], [7, 2, 8, 1, 9, 4, 5])  # the first two begin alike
+_ROWS = ([5, 9, 2, 7, 3, 8], [5, 9, 2, 4, 6], [1, 6, 3, 3], [5, 9, 8, 1, 9, 4, 5])  # three begin alike
 _MOST_ROUNDING = 2e-5
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -77,7 +77,7 @@ def _scores(model: nn.Module, shortcuts: Shortcuts) -> Tensor:
     """Returns the log-probability of each token of a few made-up rows."""
     ids = nn.utils.rnn.pad_sequence(list(map(torch.tensor, _ROWS)), batch_first=True)
     batch = Batch({"input_ids": ids, "attention_mask": (ids > 0).long()}, ids.masked_fill(ids == 0, IGNORED))
-    inputs, scoring = arranged(batch, shortcuts.packs, are_pairs=True, multiple=8), Scoring(model, False, shortcuts)
+    inputs, scoring = arranged(batch, shortcuts.packs, multiple=8, least_shared=1), Scoring(model, False, shortcuts)
     try:
         return Trial(scoring, inputs | {"counts": [1] * len(inputs["labels"])}).run()["scores"]
     finally:

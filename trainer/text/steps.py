@@ -1,4 +1,4 @@
-"""Steps that are set by their tokens, and so have a varying number of rows."""
+"""Samplers that go by the rows' tokens, so that the processes of a step have about equal work."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,30 @@ import numpy as np
 
 from trainer.config.plan import MicroBatch, Plan
 from trainer.data.sampler import Request, Sampler
+
+
+class EvenTokens(Sampler):
+    """Takes another sampler's steps, and deals each one's rows out to its micro-batches."""
+
+    def __init__(self, base: Sampler, lengths: np.ndarray) -> None:
+        self.samples, self._base, self._lengths = base.samples, base, lengths
+
+    def epoch_order(self, epoch: int) -> np.ndarray | range:
+        return self._base.epoch_order(epoch)
+
+    def micro_batches_of(self, uses: np.ndarray | range, plan: Plan) -> np.ndarray:
+        """In each round, the longest row that is left goes to the micro-batch with the fewest tokens."""
+        if 1 in (plan.micro_batches, plan.micro_batch_size):
+            return super().micro_batches_of(uses, plan)
+        lengths = self._lengths[np.asarray(uses) % self.samples].astype(np.int64)
+        rounds, tokens = (
+            np.argsort(-lengths, kind="stable").reshape(-1, plan.micro_batches),
+            np.zeros(plan.micro_batches),
+        )
+        for dealt in rounds:
+            dealt[np.argsort(tokens, kind="stable")] = dealt.copy()
+            tokens += lengths[dealt]
+        return np.asarray(uses)[rounds.T]
 
 
 class TokenSteps(Sampler):

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from trainer.data import Batch, to_device
 from trainer.data.records import evenly_spaced
+from trainer.distributed.world import World
 from trainer.models.calling import Forward
 from trainer.tasks.base import Task
 from trainer.tasks.counts import labels_counted
@@ -19,6 +20,7 @@ from trainer.text.encoding import FLAG
 from trainer.text.packing import arranged
 from trainer.text.preprocessing import TextPreprocessing
 from trainer.text.records import TokenRecords
+from trainer.text.reference_scores import ReferenceScores
 from trainer.text.scoring import Scoring, Shortcuts
 
 _MULTIPLE = 64  # of tokens in a packed sequence, in half precision
@@ -64,11 +66,24 @@ class OnTokens(Task):
     def place(self, device: torch.device, precision: str) -> None:
         self._multiple = 1 if precision == "fp32" else _MULTIPLE
 
+    def repeated_blocks(self) -> tuple[str, ...]:
+        from transformers import GradientCheckpointingLayer
+
+        return tuple(path for path, one in self.model.named_modules() if isinstance(one, GradientCheckpointingLayer))
+
+    def compilable_flops(self, tokens: float) -> float:
+        is_plain = self.model.shortcuts.packs and not self.may_vary
+        weights = list(self.model.parameters())
+        is_quantized = not all(one.is_floating_point() for one in weights)
+        return (
+            tokens * sum(one.numel() * (4 + 2 * one.requires_grad) for one in weights) * (is_plain and not is_quantized)
+        )
+
     def give_back(self) -> None:
         self.model.give_back()
 
     def forward(self, model: Forward, batch: Batch) -> Any:
-        inputs = arranged(batch.on_host, self.model.shortcuts.packs, self.compares, self._multiple)
+        inputs = arranged(batch.on_host, self.model.shortcuts.packs, self._multiple)
         return model(to_device(inputs, batch.targets.device))
 
     def answers(self, model: Forward) -> list[tuple[str, str]]:
@@ -108,6 +123,31 @@ class Preference(OnTokens):
     train_metrics = ("margin", "accuracy", "chosen_reward", "rejected_reward")
     val_metrics = ("loss", *train_metrics)
     counts = dict.fromkeys(val_metrics, _pairs)
+    _kept: ReferenceScores | None = None
+
+    def keep_reference_scores(self, pairs: int, fingerprint: str) -> None:
+        """They are stored under the data's fingerprint, so that a run which goes on with other data finds none."""
+        self._kept = ReferenceScores(pairs)
+        self.stateful = {f"reference scores of {fingerprint}": self._kept}
+
+    def begin_step(self, batches: Sequence[Batch], world: World, may_skip_modules: bool) -> None:
+        if self._kept:
+            self._kept.begin_step([one.indices for one in batches if one.indices is not None], world)
+        self._may_skip = may_skip_modules
+
+    def end_step(self, world: World) -> None:
+        if self._kept:
+            self._kept.end_step(world)
+
+    def forward(self, model: Forward, batch: Batch) -> Any:
+        if not self._kept or batch.indices is None:
+            return super().forward(model, batch)
+        if self._kept.has_the_step:
+            outputs = super().forward(lambda inputs: model(inputs | {"with_reference": not self._may_skip}), batch)
+            return outputs | {"reference": self._kept.of(batch.indices)}
+        outputs = super().forward(model, batch)
+        self._kept.note(batch.indices, outputs["reference"])
+        return outputs
 
     def _rewards(self, outputs: Any) -> Sequence[Tensor]:
         return (self.beta * (outputs["scores"] - outputs["reference"])).view(-1, 2).unbind(1)

@@ -5,11 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 from trainer.errors import RunError, is_out_of_memory
-
-_SECONDS_TO_WATCH_THE_CORES, _LEAST_PERCENT_OF_A_CORE = 0.05, 50
 
 
 def usable_memory() -> int:
@@ -59,16 +55,3 @@ def if_out_of_memory(advice: str) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise RunError(f"Out of memory. {advice}") from error
-
-
-def brief_spinning() -> dict[str, str]:
-    """Returns what to add to the environment before torch is loaded.
-
-    OpenMP's threads spin for milliseconds while they wait for each other. That pays on free cores, but beside other
-    work it takes the core from the very thread that they wait for.
-    """
-    if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys() or not hasattr(os, "sched_getaffinity"):
-        return {}
-    busy, own = psutil.cpu_percent(_SECONDS_TO_WATCH_THE_CORES, percpu=True), os.sched_getaffinity(0)
-    is_shared = sum(share for core, share in enumerate(busy) if core in own) >= _LEAST_PERCENT_OF_A_CORE
-    return {"GOMP_SPINCOUNT": "500"} if is_shared else {}

@@ -61,8 +61,8 @@ class Reader:
             places, draws = read.pixels.numpy(), geometry.draws(self.seed, request.epoch, request.keys)
             is_stored = block is None and self.decoded is None
 
-            # Filling a pack slows an epoch by a third, and many a run on a large set ends within its first.
-            may_keep = request.epoch > 0 or not source.is_lazy
+            # Filling a pack slows an epoch by a third, which a run of one epoch would not win back.
+            may_keep = request.comes_again or request.epoch > 0 or not source.is_lazy
 
             def fill(row: int) -> None:
                 index, box_of = indices[row], partial(geometry.box, draws[row])

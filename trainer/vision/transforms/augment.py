@@ -108,9 +108,7 @@ def _scaled_one_by_one(images: Tensor, factors: np.ndarray, offsets: np.ndarray,
     factors, offsets = (np.tile(row.ravel(), images.shape[1] // runs) for row in (factors, offsets))
 
     def scale(row: int) -> None:
-        place = places[row]
-        place[:] = pixels[row]
-        place *= factors
+        place = np.multiply(pixels[row], factors, out=places[row])
         place += offsets
 
     threads.map(scale, len(images))

@@ -1,0 +1,80 @@
+"""Convolutions as matrix products, against PyTorch's own in float64."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import trainer
+from support.groups import in_group
+from support.runs import difference
+from trainer.backend import convolution
+
+
+def tensors(batch, inner, outer, height, width):
+    draws = torch.Generator().manual_seed(0)
+    shapes = (batch, inner, height, width), (outer, inner, 3, 3), (batch, outer, height, width)
+    return [torch.randn(one, generator=draws).contiguous(memory_format=torch.channels_last) for one in shapes]
+
+
+def error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("sizes", [(3, 5, 7, 4, 4), (2, 8, 3, 7, 14), (5, 4, 4, 1, 9), (1, 1, 1, 8, 5)])
+@pytest.mark.parametrize("wanted", [(0, 1), (0,), (1,)])
+def test_the_result_and_its_gradients_are_pytorchs(sizes, wanted, monkeypatch):
+    monkeypatch.setattr(convolution, "_MOST_VALUES", 1000)
+    *given, arriving = tensors(*sizes)
+    results = []
+    for dtype in (torch.float32, torch.float64):
+        own = [one.to(dtype, copy=True).requires_grad_(at in wanted) for at, one in enumerate(given)]
+        output = convolution.Lowered.apply(*own) if dtype == torch.float32 else functional.conv2d(*own, padding=1)
+        results.append([output, *torch.autograd.grad(output, [own[at] for at in wanted], arriving.to(dtype))])
+    assert max(map(error, *results)) < 2e-6
+
+
+def test_a_gradient_can_be_differentiated():
+    x, weight, _ = (one.requires_grad_() for one in tensors(2, 3, 4, 6, 6))
+
+    def of_the_penalty(output):
+        [slope] = torch.autograd.grad(output.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), weight)[0]
+
+    expected = of_the_penalty(functional.conv2d(x, weight, padding=1))
+    assert error(of_the_penalty(convolution.Lowered.apply(x, weight)), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("sizes", "settings", "is_lowered"),
+    [
+        ((16, 96, 96, 8, 8), {}, True),
+        ((15, 96, 96, 8, 8), {}, False),
+        ((16, 64, 96, 8, 8), {}, False),
+        ((16, 96, 96, 5, 5), {}, False),
+        *(((16, 96, 96, 8, 8), {name: 2}, False) for name in ("stride", "padding", "dilation")),
+    ],
+)
+def test_the_shapes_alone_decide(sizes, settings, is_lowered):
+    x, weight, _ = tensors(*sizes)
+    arguments = {"bias": torch.arange(96.0), "padding": 1} | settings
+    found = convolution.conv2d(x.requires_grad_(), weight, **arguments)
+    assert any("Lowered" in node.name() for node, _ in found.grad_fn.next_functions if node) == is_lowered
+    assert error(found, functional.conv2d(x, weight, **arguments)) < 2e-6
+
+
+def wide_net():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 96, 1), nn.Conv2d(96, 96, 3, padding=1), nn.SiLU(inplace=True), nn.AdaptiveAvgPool2d(1)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(96, 3))
+
+
+@pytest.mark.skipif(not convolution.can_lower(), reason="this CPU keeps PyTorch's convolutions")
+@pytest.mark.parametrize(("strategy", "processes"), [("auto", 1), ("zero3", 2)])
+def test_a_run_has_the_same_weights_up_to_rounding(pictures, tmp_path, strategy, processes):
+    def run(*more):
+        own = f"data.source={pictures}", "train.steps=4", "train.batch_size=32", "log.report=false"
+        return trainer.fit(own, "backend.precision=fp32", "backend.device=cpu", more, model=wide_net()).dir
+
+    lowered = in_group(processes, lambda: run(f"backend.strategy={strategy}", f"run.dir={tmp_path / 'lowered'}"))
+    assert 0 < difference(lowered, run("backend.convolution=torch")) < 1e-6
