@@ -1,14 +1,17 @@
 """What `backend.exact` gives and what it costs: one digest on every layout, and a step beside an ordinary one.
 
-Usage: python benchmarks/exact.py [--only resnet,transformer,cost] [--steps 200]
+Usage: python benchmarks/exact.py [--only resnet,transformer,cost,checks] [--steps 200]
 It needs the `examples` extra, and the project's folder as its working folder.
 """
 
 import argparse
 import logging
 import tempfile
+import time
+from collections import defaultdict
 from functools import partial
 from statistics import median
+from typing import Any
 
 import trainer
 from trainer.backend.exact.reducer import GradientReducer
@@ -17,6 +20,8 @@ from trainer.backend.torch_flags import torch_flags
 from trainer.commands.verify.runs import measure_speed
 from trainer.distributed.launch.spawn import spawn
 from trainer.distributed.world import join
+from trainer.engine import loop
+from trainer.engine.cross_check import CrossCheck
 
 BACKENDS = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
 QUIET = {"log": {"wandb": {"mode": "disabled"}, "report": False}, "eval.every_epochs": 1000}
@@ -83,9 +88,38 @@ def cost(rounds: int) -> None:
         print(f"| {strategy} on {processes} | {' | '.join(cells)} | {exact[2] / 1e6:.1f} |", flush=True)
 
 
+def seconds_of_checks(strategy: str) -> tuple[float, float]:
+    """Returns those of a step and of one check, both timed within the loop."""
+    logging.getLogger("trainer").setLevel(logging.ERROR)
+    config = trainer.load_config(COST, QUIET, f"backend.strategy={strategy}", "backend.check_every_steps=2")
+    found: dict[Any, list[float]] = defaultdict(list)
+
+    def timed(owner: Any, name: str) -> None:
+        def call(*arguments: Any) -> Any:
+            began, result = time.perf_counter(), function(*arguments)
+            found[name].append(time.perf_counter() - began)
+            return result
+
+        function = getattr(owner, name)
+        setattr(owner, name, call)
+
+    for owner, name in ((loop, "take_step"), (CrossCheck, "_compare_state"), (CrossCheck, "_compare_passes")):
+        timed(owner, name)
+    with torch_flags(config):
+        measure_speed(config, join(config.backend))
+    step, state, passes = map(median, found.values())
+    return step, state + passes
+
+
+def checks() -> None:
+    for strategy in ("ddp", "zero3", "fsdp"):
+        step, check = spawn(partial(seconds_of_checks, strategy), 2)
+        print(f"{strategy} on 2: a check every 100 steps costs {check / step / 100:.2%}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="resnet,transformer,cost")
+    parser.add_argument("--only", default="resnet,transformer,cost,checks")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3)
     asked = parser.parse_args()
@@ -94,6 +128,8 @@ def main() -> None:
     same = [compare_layouts([recipes[name], length]) for name in chosen if name in recipes]
     if "cost" in chosen:
         cost(asked.rounds)
+    if "checks" in chosen:
+        checks()
     if not all(same):
         raise SystemExit("The digests DIFFER.")
 

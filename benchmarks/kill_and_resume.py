@@ -1,6 +1,6 @@
 """Sends SIGKILL to a run at seeded random moments, and checks that it still ends bit-identical to an unbroken one.
 
-Usage: python benchmarks/kill_and_resume.py [--kills 200] [--seed 0] [CONFIG_OR_OVERRIDE ...]
+Usage: python benchmarks/kill_and_resume.py [--kills 200] [--seed 0] [--sft] [CONFIG_OR_OVERRIDE ...]
 Under backend.exact, each start draws its backend and its number of processes, and the unbroken run has one process.
 With a layout given, such as `backend/zero3 backend.processes=2`, all use that one.
 """
@@ -24,29 +24,30 @@ from safetensors.torch import load_file
 import trainer
 from trainer.distributed.launch.placement import RENDEZVOUS_VARIABLE, Placement
 
-# Wide enough that writing a checkpoint takes a good part of the time between two.
 RECIPE = [
-    "digits",
-    "model.args.widths=[32,256,512]",
-    "augment.pad=1",
-    "optim.name=adamw",
     "optim.lr=0.001",
     "optim.clip_norm=1",
     "ema.decay=0.9",
-    "checkpoint.every_steps=3",
     "checkpoint.keep=2",
     "log.every_steps=2",
     "log.wandb.mode=disabled",
     "backend.device=cpu",
     "backend.precision=fp32",
 ]
+# Wide enough that writing a checkpoint takes a good part of the time between two.
+DIGITS = ["digits", "model.args.widths=[32,256,512]", "augment.pad=1", "optim.name=adamw", "checkpoint.every_steps=3"]
+SFT = ["sft", "train.batch_size=6", "train.micro_batch_size=2", "checkpoint.every_steps=2", "log.report=false"]
 BACKENDS = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
 STEPS_A_KILL, STEPS_AFTER_THE_LAST = 6, 30
 # The processes are forked with their imports done, which would otherwise take most of the time.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["trainer.engine.run", "trainer.backend.exact.adapters", "trainer.vision.modality", "deepspeed"]
-)
+PRELOADED = ["trainer.engine.run", "trainer.engine.folds", "trainer.backend.exact.adapters", "deepspeed", "wandb"]
+FOR_TEXT = [
+    "trainer.text.modality",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.tokenization_auto",
+    "peft",
+]
 
 
 def train(settings: list[str], place: dict[str, str], log: Path) -> None:
@@ -122,27 +123,38 @@ def outcome(settings: list[str], folder: Path) -> tuple[str, dict, list]:
             sys.exit(log.read_text())
     files = [folder / "model-ema.safetensors", *max((folder / "checkpoints").iterdir()).glob("optimizer-*")]
     tensors = {name: value.numpy().tobytes() for file in files for name, value in load_file(file).items()}
-    timed = ("time", "images_per_second", "step_seconds", "data_seconds", "data_wait", "hours_left")
+    timed = ("time", "step_seconds", "data_seconds", "data_wait", "hours_left")
+    timed += tuple(f"{unit}_per_second" for unit in ("images", "samples", "tokens"))
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     digest = json.loads((folder / "summary.json").read_text())["weights_sha256"]
     return digest, tensors, [{key: value for key, value in row.items() if key not in timed} for row in rows]
+
+
+def of_text(folder: Path) -> list[str]:
+    from made_up_text import write_chats, write_model
+
+    model, chats = write_model(folder / "model", 64, 1, 512), write_chats(folder / "chats.jsonl", 300, 10)
+    return [*SFT, f"model.name={model}", f"data.source={chats}", f"data.cache_dir={folder / 'cache'}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--sft", action="store_true", help="fine-tune a tiny language model, in place of the digits")
     parser.add_argument("layout", nargs="*")
     options = parser.parse_args()
     os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
     rng, span = random.Random(options.seed), options.kills * STEPS_A_KILL
     steps = span + STEPS_AFTER_THE_LAST
-    recipe = [*RECIPE, *(options.layout or ["backend/exact"]), f"train.steps={steps}"]
+    CONTEXT.set_forkserver_preload([*PRELOADED, *(FOR_TEXT if options.sft else ["trainer.vision.modality"])])
 
     def drawn() -> list[str]:
         return [] if options.layout else [f"backend/{rng.choice(BACKENDS)}", f"backend.processes={rng.randint(1, 3)}"]
 
     with tempfile.TemporaryDirectory() as scratch:
+        recipe = [*(of_text(Path(scratch)) if options.sft else DIGITS), *RECIPE]
+        recipe += [*(options.layout or ["backend/exact"]), f"train.steps={steps}"]
         killed, moments, layouts, torn = Path(scratch, "killed"), Counter(), set(), 0
         for number, step in enumerate(sorted(rng.sample(range(1, span + 1), options.kills)), 1):
             moment = kill_once([*recipe, *(layout := drawn())], killed, step, rng)

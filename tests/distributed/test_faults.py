@@ -145,7 +145,13 @@ def test_a_disk_that_is_really_full(config):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "zero3"])
 def test_a_loss_that_is_not_finite_on_one_process_is_named_and_never_saved(config, layout):
-    settings = [config, "checkpoint.every_steps=1", "checkpoint.keep=99", "log.every_steps=100"]
+    settings = [
+        config,
+        "checkpoint.every_steps=1",
+        "checkpoint.keep=99",
+        "log.every_steps=100",
+        "train.max_bad_steps=0",
+    ]
     done = command("train", *settings, f"backend/{layout}", TWO, env={"FAULT": "1:4:nan"})
     assert done.returncode == 1 and re.search(r"error: The loss.* not finite at step 4\.", done.stderr)
     assert saved_steps("run") == [1, 2, 3] and not Path("run/model.safetensors").exists()
@@ -153,9 +159,9 @@ def test_a_loss_that_is_not_finite_on_one_process_is_named_and_never_saved(confi
 
 def test_weights_that_the_last_step_ruined_are_never_saved(pictures):
     model = Net()
-    model.head[0].bias.register_hook(lambda gradient: gradient * float("inf"))
+    model.head[0].bias.register_hook(lambda gradient: gradient * 1e18)
     with pytest.raises(RunError, match=r"head\.0\.bias is not finite at step 1"):
-        trainer.fit(config_for(pictures), "train.steps=1", "run.dir=run", model=model)
+        trainer.fit(config_for(pictures), "train.steps=1", "optim.lr=1e30", "run.dir=run", model=model)
     assert saved_steps("run") == [] and not Path("run/model.safetensors").exists()
 
 

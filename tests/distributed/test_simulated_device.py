@@ -79,7 +79,9 @@ CASES += [("augmented", "zero3", 2), ("adamw", "zero1", 2), ("qat", "zero2", 2),
 def test_a_step_never_waits_and_the_run_is_that_of_the_cpu(groups, pictures, recipe, strategy, processes):
     config = [config_for(pictures), SHORT, RECIPES[recipe]]
     folder, waits = groups[processes].run(lambda: watched(config, f"backend.strategy={strategy}", "run.dir=there"))
-    assert waits == [] and summary(folder)["device"] == "sim" and summary(folder)["peak_memory_bytes"] > 0
+    # An optimizer that is not fused cannot skip a step by itself, so the host reads the verdict.
+    assert [one.partition(":")[0] for one in waits] == ["guard.py"] * 3 * (recipe == "exact")
+    assert summary(folder)["device"] == "sim" and summary(folder)["peak_memory_bytes"] > 0
     assert difference(folder, trainer.fit(config).dir) < 1e-4
 
 

@@ -140,6 +140,9 @@ def test_a_loss_that_is_not_finite_stops_the_run_at_a_named_step(layout):
         return (out - y).square().mean() * (float("nan") if next(calls) >= 4 * 6 else 1)
 
     with pytest.raises(RunError, match="not finite at step 7"):
+        regress(*layout, "train.max_bad_steps=0", loss=loss)
+    calls = iter(range(1000))
+    with pytest.raises(RunError, match=r"not finite at step 8.*diverged"):
         regress(*layout, loss=loss)
 
 

@@ -3,8 +3,9 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -15,10 +16,11 @@ from torch import Tensor, nn
 
 from trainer.backend.accelerate_state import own_accelerate_state
 from trainer.backend.allocator import allocator_for
-from trainer.backend.buffers import StepBuffers
+from trainer.backend.buffers import BufferCopy, StepBuffers
 from trainer.backend.compile import compiled, explaining_compiler_errors
 from trainer.backend.ema import Ema
 from trainer.backend.gradients import dense_embeddings, graph_of, refuse_sparse, without_empty_parameters, without_nans
+from trainer.backend.guard import Guard
 from trainer.backend.half_weights import norms_in_fp32
 from trainer.backend.layout import Layout
 from trainer.backend.loss_scale import LossScale
@@ -126,6 +128,10 @@ class Backend(ABC):
             self.buffers = self._buffers_kind(self.model, self.world, self.plan)
             if self.config.ema.decay:
                 self.ema = Ema(self.config.ema, self._trained_shards, self.buffers, self._changing_shards)
+            scales_loss, spike_sigma = self.layout.precision == "fp16", self.config.train.spike_sigma
+            self.guard = self._cleanup.enter_context(
+                closing(Guard(self.world, self.optimizer, scales_loss, spike_sigma))
+            )
             self._passes = Passes(self.config, self.plan, self.world)
             self._modes.train()
             self._cleanup = self._cleanup.pop_all()
@@ -141,6 +147,7 @@ class Backend(ABC):
 
     def begin_step(self, step: int) -> float:
         """Returns the step's learning rate."""
+        self.guard.begin_step()
         return self.scheduler.begin_step(step - 1)
 
     @contextmanager
@@ -149,6 +156,7 @@ class Backend(ABC):
         optimizer, idle, self._phase = self.optimization.optimizer, list[str](), name
         if isinstance(optimizer, PhasedOptimizer):
             optimizer.phase, idle = name, [one for one, phase in self._phase_of.items() if phase != name]
+        before = BufferCopy(self.buffers)
         self.buffers.begin_step()
         self._let_train(idle, False)
         try:
@@ -157,6 +165,19 @@ class Backend(ABC):
         finally:
             self._let_train(idle, True)
         self.buffers.end_step()
+        if self.guard.holds_back or self.guard.is_bad is not None:
+            before.put_back(self.guard.is_bad)
+
+    @contextmanager
+    def dry_run(self) -> Iterator[Guard]:
+        """Spans passes that go as a step's do and change nothing. The guard has their verdict."""
+        own, scale = self.guard, self.layout.precision == "fp16" and replace(self._own_loss_scale())
+        with replaced(self, "guard", copy(own)), replaced(self, "gradient_norm", None), replaced(self, "_norms", []):
+            self.guard.is_dry = True
+            self.guard.begin_step()
+            yield self.guard
+        if scale:
+            self._set_own_loss_scale(scale)
 
     def _let_train(self, names: list[str], trains: bool) -> None:
         for name in names:
@@ -257,6 +278,8 @@ class Backend(ABC):
     def backward(self, loss: Tensor, micro_batch: MicroBatch) -> None:
         if micro_batch.count == 0:
             without_nans([loss])
+        else:
+            loss = self.guard.watched(loss)
         if self.layout.whole_modules and not micro_batch.is_padding:
             self._whole_modules.note(loss)
         self._backward(loss, micro_batch)
@@ -277,17 +300,17 @@ class Backend(ABC):
 
     def end_step(self, step: int) -> None:
         self.scheduler.end_step()
-        if not self.plan.logs_at(step):
+        if self.guard.verdict or not self.plan.logs_at(step):
             self.gradient_norm = None
         elif len(self._norms) > 1:
             self.gradient_norm = torch.stack(self._norms).norm()
         self._norms.clear()
-        if self.ema:
-            self.ema.update(step)
+        if self.ema and not self.guard.verdict:
+            self.ema.update(step, unless=self.guard.is_bad)
 
     @abstractmethod
     def _update(self, step: int) -> None:
-        """Clips, updates the weights and clears the gradients."""
+        """Clips, updates the weights if the guard accepts that, and clears the gradients."""
 
     def _trained_shards(self) -> dict[str, Shard]:
         return {
@@ -319,6 +342,16 @@ class Backend(ABC):
     def parameter_shards(self) -> dict[str, Shard]:
         """Returns this process's shards, not copied. Together the processes hold each value exactly once."""
         return {name: shard for name, _, shard in self._own_shards()}
+
+    def replicated_state(self) -> dict[tuple[str, int], Tensor]:
+        """Returns this process's state by name and start. Processes that have the same key must have the same bits."""
+        self._reshard()
+        shards = {name: self._shard_of(parameter) for name, parameter in self.parameters.items()}
+        state = {(name, own.start or 0): own.values for name, own in shards.items() if own.values.numel()}
+        for name, own in shards.items():
+            kept = encoded(self.optimizer.state.get(self.parameters[name], {})) if own.values.numel() else {}
+            state |= {(f"the optimizer's {key} of {name}", own.start or 0): value for key, value in kept.items()}
+        return state
 
     def frozen_checksums(self, but: Collection[str]) -> dict[str, int]:
         """Sums this process's part of each frozen weight. A model may change one, as a momentum encoder does."""

@@ -6,11 +6,13 @@ its own mean from step to step, with no traffic, and average with the others onl
 No attribute of a module changes, so a compiled model is not recompiled.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from trainer.config.plan import MicroBatch, Plan
 from trainer.distributed.world import World
@@ -22,19 +24,19 @@ class StepBuffers:
         micro_batches = plan.local_micro_batches(world.rank, world.processes)
         self._world = world
         self._weight = sum(one.size for one in micro_batches if not one.is_padding) / plan.passes(world.processes)
-        self._places = buffer_places(model)
+        self.places = buffer_places(model)
         self.load(world.broadcast({name: buffer.cpu() for name, buffer in self.local().items()}))
         # A mask of infinities has no mean, and a counter takes its last micro-batch's value.
         self.finite = [name for name, b in self.local().items() if b.is_floating_point() and bool(b.isfinite().all())]
-        self._accumulates = len(micro_batches) > 1 and bool(self._places)
+        self._accumulates = len(micro_batches) > 1 and bool(self.places)
         self._at_start: dict[str, Tensor] = {}
         self._result: dict[str, Tensor] = {}
         self._done = 0
-        self._may_recompute, self._recomputes = bool(self._places), False
-        self._shared = [n for n in self.finite if getattr(self._places[n][0], "shares_buffers_each_step", False)]
+        self._may_recompute, self._recomputes = bool(self.places), False
+        self._shared = [n for n in self.finite if getattr(self.places[n][0], "shares_buffers_each_step", False)]
 
     def local(self) -> dict[str, Tensor]:
-        return {name: getattr(module, attribute) for name, (module, attribute) in self._places.items()}
+        return {name: getattr(module, attribute) for name, (module, attribute) in self.places.items()}
 
     def load(self, values: Mapping[str, Tensor]) -> None:
         _copy({name: buffer for name, buffer in self.local().items() if name in values}, values)
@@ -108,6 +110,38 @@ class StepBuffers:
             yield
         finally:
             self.load(own)
+
+
+class BufferCopy:
+    """The buffers as they are now, for a step that may be skipped. It takes one kernel for each type."""
+
+    def __init__(self, buffers: StepBuffers) -> None:
+        self._places, self._buffers = buffers.places, buffers.local()
+        self._groups: dict[tuple[torch.dtype, torch.device], list[str]] = defaultdict(list)
+        for name, buffer in self._buffers.items():
+            if buffer.layout == torch.strided:
+                self._groups[buffer.dtype, buffer.device].append(name)
+        self._values = [_joined([self._buffers[name] for name in names]) for names in self._groups.values()]
+
+    @torch.no_grad()
+    def put_back(self, if_so: Tensor | None = None) -> None:
+        """`if_so` is a flag on the device. A buffer that has been given another shape needs the host to know it."""
+        now = {name: getattr(*place) for name, place in self._places.items()}
+        if reshaped := [name for name, one in self._buffers.items() if now[name].shape != one.shape]:
+            if if_so is not None and not if_so:
+                return
+            for name in reshaped:
+                setattr(*self._places[name], self._buffers[name])
+                now[name] = self._buffers[name]
+        for names, values in zip(self._groups.values(), self._values, strict=True):
+            own = [now[name] for name in names]
+            values = values if if_so is None else values.where(if_so, _joined(own))
+            torch._foreach_copy_(own, _unflatten_dense_tensors(values, own))
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    with torch.no_grad():
+        return _flatten_dense_tensors(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
 
 
 def _clones(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

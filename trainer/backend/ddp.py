@@ -10,7 +10,7 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer.backend.base import Backend
-from trainer.backend.gradients import average_gradients, is_reentrant, squared_norm
+from trainer.backend.gradients import average_gradients, finite_if_all_are, is_reentrant, squared_norm
 from trainer.backend.loss_scale import LossScale
 from trainer.config.plan import MicroBatch
 from trainer.models.calling import call_model
@@ -72,19 +72,22 @@ class DdpBackend(Backend):
     def _update(self, step: int) -> None:
         if self._unhooked is not None:
             average_gradients(self._trained, self.world.processes)
-        clip = self.config.optim.clip_norm
-        if clip or self.plan.logs_at(step):
-            self.accelerator.unscale_gradients()
-        if self.plan.logs_at(step):
-            gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
-            self.gradient_norm = squared_norm(gradients, self.world.device).sqrt()
-        if clip:
-            torch.nn.utils.clip_grad_norm_(self._trained, clip)
         if scaler := self.accelerator.scaler:
-            scaler.step(self.optimizer)
-            scaler.update()
+            self.accelerator.unscale_gradients()
+        gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
+        if self.plan.logs_at(step):
+            self.gradient_norm = squared_norm(gradients, self.world.device).sqrt()
+        clip = self.config.optim.clip_norm
+        if clip or self.guard.spike_sigma:
+            norm = torch.nn.utils.get_total_norm(gradients)
         else:
-            self.optimizer.step()
+            norm = finite_if_all_are(gradients, self.world.device)
+        if self.guard.accepts(norm, self._phase):
+            if clip:
+                torch.nn.utils.clip_grads_with_norm_(self._trained, clip, norm)
+            scaler.step(self.optimizer) if scaler else self.optimizer.step()
+        if scaler:
+            scaler.update()
         for parameter in self._trained:
             parameter.grad = None
         self._copied.clear()

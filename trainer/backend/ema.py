@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,14 +33,16 @@ class Ema:
         }
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
+    def update(self, step: int, unless: Tensor | None = None) -> None:
+        """`unless` is a flag on the device."""
         config = self._config
         assert config.decay is not None
         if step % config.every_steps == 0 and self._values:
             updates = step // config.every_steps
             decay = min(config.decay, (1 + updates) / (10 + updates)) if config.warmup else config.decay
             live = self._live()
-            torch._foreach_lerp_(list(self._values.values()), [live[name] for name in self._values], 1 - decay)
+            weight: Any = 1 - decay if unless is None else [~unless * (1 - decay)] * len(self._values)
+            torch._foreach_lerp_(list(self._values.values()), [live[name] for name in self._values], weight)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -116,14 +116,13 @@ class FsdpBackend(Backend):
         if self.plan.logs_at(step):
             squares = squared_norm(self._counted_gradients(), self.world.device)
             self.gradient_norm = self.world.all_reduce_on_device(squares).sqrt()
-        norm = self._gradient_norm() if clip or scaled else torch.zeros(())
-        if clip and gradients:
-            torch._foreach_mul_(gradients, (clip / (norm + 1e-6)).clamp(max=1))
-        overflow = scaled and not norm.isfinite().item()
-        if scaled:
-            self._scale.update_scale(overflow)
-        if not overflow:
+        norm = self._gradient_norm()
+        if self.guard.accepts(norm, self._phase, may_defer=not scaled):
+            if clip and gradients:
+                torch._foreach_mul_(gradients, (clip / (norm + 1e-6)).clamp(max=1))
             self._step_optimizer()
+        if scaled:
+            self._scale.update_scale(not norm.isfinite().item())
         for parameter in self._trained:
             parameter.grad = None
 

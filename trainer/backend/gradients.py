@@ -104,3 +104,10 @@ def squared_norm(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
         torch._foreach_norm(list(gradients), 2, dtype) if gradients else [torch.zeros((), dtype=dtype, device=device)]
     )
     return torch.stack(norms).square().sum()
+
+
+def finite_if_all_are(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Returns a number that stands in for the norm where only that matters. On a CPU, sums are several times faster."""
+    if device.type == "cpu":
+        return torch.tensor(sum(gradient.sum().item() for gradient in gradients), dtype=torch.float64)
+    return torch.stack(torch._foreach_norm(list(gradients)) if gradients else [torch.zeros((), device=device)]).sum()

@@ -28,21 +28,21 @@ class Passes:
 
     def __init__(self, config: Config, plan: Plan, world: World) -> None:
         self._plan, self._batch_norm, backend = plan, None, config.backend
-        is_free = world.device.type == "cpu" and not (backend.exact or backend.compile)
-        self._lowers = is_free and backend.convolution == "auto" and can_lower()
+        is_plain = world.device.type == "cpu" and not backend.compile
+        self._lowers = is_plain and backend.convolution == "auto" and can_lower()
         if plan.sharing:
             teams = tuple(plan.team_of(index, world.processes) for index in range(plan.micro_batches))
             groups = _groups(dist.group.WORLD, teams, longest_wait(backend))
             own = _batch_norm_over(next(one for team, one in zip(teams, groups, strict=True) if world.rank in team))
             self._batch_norm = torch.compiler.disable(own) if backend.compile else own
-        elif is_free and backend.batchnorm == "portable":
+        elif is_plain and backend.batchnorm == "portable" and not backend.exact:
             self._batch_norm = _batch_norm_over(None)
 
     @contextmanager
     def running(self, micro_batch: MicroBatch) -> Iterator[None]:
         """Spans the backward pass too, in which activation checkpointing runs layers again."""
         with ExitStack() as stack:
-            if self._batch_norm:
+            if self._batch_norm and (micro_batch.rows or not self._plan.sharing):
                 stack.enter_context(replaced(functional, "batch_norm", self._batch_norm))
             if self._lowers:
                 stack.enter_context(replaced(functional, "conv2d", conv2d))

@@ -31,18 +31,24 @@ def torch_flags(whole: Config) -> Iterator[None]:
             switches: Any = torch.utils.deterministic
             stack.callback(setattr, switches, "fill_uninitialized_memory", switches.fill_uninitialized_memory)
             switches.fill_uninitialized_memory = False
-        if config.deterministic or config.exact:
+        if config.deterministic or config.exact or config.check_every_steps:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is not deterministic without it
-            for flag, value in (("deterministic", True), ("benchmark", False)):
-                stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
-                setattr(cudnn, flag, value)
-            stack.callback(
-                torch.use_deterministic_algorithms,
-                torch.are_deterministic_algorithms_enabled(),
-                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-            )
-            torch.use_deterministic_algorithms(True)
-            stack.enter_context(deterministic_kernels())
+        if config.deterministic or config.exact:
+            stack.enter_context(deterministic())
+        yield
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    cudnn, is_on = torch.backends.cudnn, torch.are_deterministic_algorithms_enabled()
+    with ExitStack() as stack:
+        for flag, value in (("deterministic", True), ("benchmark", False)):
+            stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
+            setattr(cudnn, flag, value)
+        warns = torch.is_deterministic_algorithms_warn_only_enabled()
+        stack.callback(torch.use_deterministic_algorithms, is_on, warn_only=warns)
+        torch.use_deterministic_algorithms(True)
+        stack.enter_context(deterministic_kernels())
         yield
 
 

@@ -60,6 +60,14 @@ def _digest(content: dict[str, Any]) -> str:
 
 
 @dataclass
+class SkippedStep:
+    step: int
+    cause: Literal["loss", "gradient", "spike"]  # the first two were not finite
+    samples: list[dict[str, Any]] = field(default_factory=list)  # the index and name of each that was found to blame
+    is_general: bool = False  # no sample was found that gives a finite step
+
+
+@dataclass
 class Progress:
     """How far a run has come. A checkpoint holds it, so that a resumed run logs what an unbroken one would."""
 
@@ -76,6 +84,9 @@ class Progress:
     empty_steps: int = 0  # those whose loss had no term, as when every label is ignored
     unreadable: list[dict[str, str]] = field(default_factory=list)  # the split, name and reason of each that it has met
     first_answers: list[str] = field(default_factory=list)  # a language model's, before step 1
+    skipped: list[SkippedStep] = field(default_factory=list)
+    recent_norms: dict[str, list[float]] = field(default_factory=dict)  # for train.spike_sigma, by phase
+    changed_at: int = 0  # the last step from which the run went on with changes, so that no audit can span it
 
 
 class DataRecord(_Part):

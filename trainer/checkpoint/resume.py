@@ -181,13 +181,21 @@ def check_resumable(stored: StoredRun, new: RunRecord, asked: Config, location: 
         raise UserError(f"The run in {location} has no checkpoint left to go on from. {afresh}")
     if lines:
         log.warning(f"The run goes on with these changes, and so differs from an unbroken one:{listed}")
-    if old.numerics and (changed := _changed_numerics(old.numerics, new.numerics)):
+    if old.numerics and (changed := changed_numerics(old.numerics, new.numerics)):
         log.warning(f"The run will not have the bits of an unbroken one, because these have changed: {changed}.")
     if new.steps > old.steps:
         log.info(f"The run grows from {old.steps} to {new.steps} steps. From here on, the longer schedule applies.")
 
 
-def _changed_numerics(old: dict[str, Any], new: dict[str, Any]) -> str:
+def goes_on_alike(old: RunRecord, new: RunRecord) -> bool:
+    """Tells whether a resume that has no `differences` also keeps the length, the micro-batch and the arithmetic."""
+    outlines = [
+        (one.steps, one.micro_batch_sizes[-1], one.numerics, one.config["backend.precision"]) for one in (old, new)
+    ]
+    return outlines[0] == outlines[1]
+
+
+def changed_numerics(old: dict[str, Any], new: dict[str, Any]) -> str:
     if not new:
         return "backend.exact true -> false"
     return ", ".join(f"{key} {value} -> {new.get(key)}" for key, value in old.items() if new.get(key) != value)

@@ -113,28 +113,28 @@ def last_saved(store: Store, step: int, section: str) -> dict[str, Tensor]:
 @torch.no_grad()
 def load_training_state(backend: Backend, store: Store, manifest: Manifest) -> None:
     world = backend.world
-    for full_name, value in _tensors(store, manifest, OPTIMIZER, world):
+    for full_name, value in stored_tensors(store, manifest, OPTIMIZER, world):
         name, _, key = full_name.rpartition("/")
         if name in backend.parameters and backend.parameters[name].requires_grad:
             (backend.whole_tensors or backend).load_optimizer_state(name, key, value)
-    for full_name, value in _tensors(store, manifest, GROUPS, world):
+    for full_name, value in stored_tensors(store, manifest, GROUPS, world):
         number, _, key = full_name.partition("/")
         for group in backend.optimization.optimizer.param_groups[int(number) : int(number) + 1]:
             restore(group, key, value, group["params"][0], fused=False)
     if backend.ema:
-        backend.ema.load(_tensors(store, manifest, EMA, world))
+        backend.ema.load(stored_tensors(store, manifest, EMA, world))
     if manifest.loss_scale:
         backend.load_loss_scale(LossScale(manifest.loss_scale.scale, manifest.loss_scale.good_steps))
     micro_batches = manifest.run.config["train.batch_size"] // manifest.run.micro_batch_sizes[-1]
     same_layout = (manifest.processes, micro_batches) == (world.processes, backend.plan.micro_batches)
     if same_layout and not backend.config.backend.exact:
-        backend.buffers.load(dict(_own(_tensors(store, manifest, PROCESSES, world), world)))
+        backend.buffers.load(dict(_own(stored_tensors(store, manifest, PROCESSES, world), world)))
         if backend.ema:
-            backend.ema.load(_own(_tensors(store, manifest, EMA_PROCESSES, world), world))
+            backend.ema.load(_own(stored_tensors(store, manifest, EMA_PROCESSES, world), world))
 
 
 def load_objects(objects: Mapping[str, Any], store: Store, manifest: Manifest, world: World) -> None:
-    for name, stored in _tensors(store, manifest, OBJECTS, world):
+    for name, stored in stored_tensors(store, manifest, OBJECTS, world):
         if name in objects:
             objects[name].load_state_dict(decode_state(stored))
 
@@ -154,7 +154,7 @@ def _own(tensors: Iterator[tuple[str, Tensor]], world: World) -> Iterator[tuple[
     return ((name.removeprefix(prefix), value) for name, value in tensors if name.startswith(prefix))
 
 
-def _tensors(store: Store, manifest: Manifest, section: str, world: World) -> Iterator[tuple[str, Tensor]]:
+def stored_tensors(store: Store, manifest: Manifest, section: str, world: World) -> Iterator[tuple[str, Tensor]]:
     """The first process reads one file at a time, and passes it on."""
     for file in manifest.files:
         if file.section == section:

@@ -33,8 +33,10 @@ app.add_typer(data_app, name="data")
 
 app.command()(training.train)
 app.command("eval")(shipping.evaluate)
-for _command in (shipping.predict, shipping.export, shipping.report, training.verify, training.profile, training.env):
+for _command in (shipping.predict, shipping.export, shipping.report):
     app.command()(_command)
+for _check in (training.verify, training.audit, training.profile, training.env):
+    app.command()(_check)
 app.command()(data.cache)
 data_app.command()(data.check)
 data_app.command()(data.pack)

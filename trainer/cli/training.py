@@ -14,8 +14,10 @@ from trainer.distributed.launch.placement import placement
 from trainer.distributed.launch.settings import follow_launcher
 from trainer.engine.objects import with_data
 from trainer.errors import RunError, UserError
+from trainer.utils import printable
 
 _STRATEGIES = ("ddp", "zero1", "zero2", "zero3", "fsdp")
+_VERDICTS = {"same": "They give the same bits.", "rounding": "They give the same, up to rounding."}
 
 
 def train(layers: Layers = None) -> None:
@@ -75,6 +77,38 @@ def _profile(config: Config, warmup: int, steps: int, trace: Path | None) -> dic
     from trainer.commands.profile import profile
 
     return profile(config, warmup, steps, trace)
+
+
+def audit(
+    run: Annotated[str, typer.Argument(help="A run's folder or URL.")],
+    layers: Layers = None,
+    first_step: Annotated[int, typer.Option("--from", min=0, help="Leave out the steps up to this checkpoint.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Compute a run's steps again, on the layout that is given here, and compare. The run is not changed.
+
+    It exits with 1 where they differ, and with 2 where it cannot tell.
+    """
+    from trainer.commands.audit_settings import audit_layers
+
+    settings, given = audit_layers(run, layers or [])
+    found = on_every_process(partial(_audit, run=run, given=given, first_step=first_step), settings, trains=False)
+    lines = [
+        f"steps {min(one['from'] + 1, one['to']):,} to {one['to']:,}: {one.get('cause') or _VERDICTS[one['verdict']]}"
+        for one in found["stretches"]
+    ]
+    if placement().rank == 0:
+        print(json.dumps(found) if as_json else printable("\n".join(lines)), flush=True)
+    if found["verdict"] == "differs":
+        raise RunError("The run is not what its config, data and code give here.")
+    if found["verdict"] == "unknown":
+        raise UserError("The audit cannot tell whether all of the run is sound.")
+
+
+def _audit(config: Config, run: str, given: list[str], first_step: int) -> dict[str, Any]:
+    from trainer.commands.audit import audit
+
+    return audit(config, run, given, first_step)
 
 
 def verify(

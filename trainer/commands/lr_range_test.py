@@ -42,7 +42,7 @@ def range_test(config: Config, steps: int, plot: Path) -> dict[str, Any]:
     if config.quantize.mode == "calibration":
         raise UserError("Calibration trains nothing, and so has no learning rate. Remove quantize.mode.")
     config = updated(config, for_steps(steps) | {"log.every_steps": 1, "schedule": {}, "ema": {}})
-    config = updated(config, {"checkpoint": {"best": None}})
+    config = updated(config, {"checkpoint": {"best": None}, "train.max_bad_steps": 0, "train.spike_sigma": None})
     with explaining_lost_peers(), torch_flags(config):
         world = join(config.backend)
         objects = replace(UserObjects().with_factory(config), scheduler=None, callbacks=None)

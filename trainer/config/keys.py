@@ -48,7 +48,7 @@ def is_free_form(key: str) -> bool:
 
 def is_layout(key: str) -> bool:
     """Tells whether the key says how or where a run is carried out, and not what it computes."""
-    sections = ("run.", "backend.", "checkpoint.", "eval.", "log.")
+    sections = ("run.", "backend.", "checkpoint.", "eval.", "log.", "train.max_bad_steps")
     computes = key in ("backend.sync_batchnorm", "eval.tta")
     return (key.startswith(sections) and not computes) or key.removeprefix("data.") in _LAYOUT_KEYS
 

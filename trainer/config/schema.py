@@ -203,6 +203,13 @@ class TrainConfig(Section):
     patience_epochs: Positive | None = key(None, "Early stopping: how long to wait for an improvement")
     patience_steps: Count | None = key(None, "The same in steps")
     min_improvement: NonNegative = key(0.0, "What counts as an improvement")
+    max_bad_steps: Auto | Natural = key(
+        "auto",
+        "The limit on steps whose loss or gradient is not finite. auto: 10 or a quarter of all, and 4 in a row",
+    )
+    spike_sigma: Positive | None = key(
+        None, "Also skip a step whose gradient norm is this many standard deviations above the last 128"
+    )
     sampling: Literal["shuffle", "balanced"] = key("shuffle", "`balanced` draws each class equally often")
     repeats: Count = key(1, "Repeated augmentation: each sample that is drawn comes this often in its batch")
     class_weights: Literal["balanced"] | tuple[NonNegative, ...] | dict[str, NonNegative] | None = key(
@@ -323,6 +330,9 @@ class BackendConfig(Section):
     )
     peak_tflops: Positive | None = key(None, "One device's, for model FLOP utilisation. Common GPUs are known")
     timeout_seconds: Positive = key(1800, "The wait for all processes to start, and for a lost one to end the job")
+    check_every_steps: Count | None = key(
+        None, "At this interval and before each save, the processes compute one micro-batch and compare the bits"
+    )
     detect_anomaly: bool = key(False, "Name the operation whose gradient is NaN")
     deterministic: bool = key(False, "Use only PyTorch's deterministic algorithms")
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import tee
 from typing import Any
 
@@ -153,6 +154,12 @@ def _whole(dataset: Any) -> tuple[Any, np.ndarray]:
     return whole, indices[np.asarray(dataset.indices)]
 
 
+def _file_of(dataset: Any, index: int) -> str | None:
+    """torchvision's folders list their files, and other datasets say nothing of them."""
+    whole, indices = _whole(dataset)
+    return str(whole.samples[indices[index]][0]) if hasattr(whole, "imgs") and hasattr(whole, "samples") else None
+
+
 def _shared_samples(val: Any, train: Any) -> int | None:
     """Counts those that are in both, if the two are parts of one dataset."""
     (own, own_indices), (theirs, their_indices) = _whole(val), _whole(train)
@@ -222,6 +229,7 @@ def prepare_datasets(
         train=train_loader,
         sampler=InOrder(len(train_loader)) if train_loader.stream else make_sampler(config, len(train), labels),
         labels=labels,
+        name_of=partial(_file_of, train),
         val=val_loader,
         named_val=named_loaders,
         overlap={"val_samples_in_train": sum(shared)} if shared else {},

@@ -17,6 +17,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
+from trainer.config.plan import MicroBatch, Plan
 from trainer.data.sampler import Request
 from trainer.data.shared_memory import packed, unpacked
 from trainer.errors import TrainerError
@@ -46,6 +47,10 @@ class Batch:
         own = tree_map_only(torch.Tensor, lambda tensor: tensor[rows.start : rows.stop], tuple(self))
         indices = None if self.indices is None else self.indices[rows.start : rows.stop]
         return Batch(own[0], own[1], self.before_copy and self.before_copy.rows(rows), indices=indices)
+
+    def part_for(self, micro_batch: MicroBatch, plan: Plan) -> "Batch":
+        """Returns a process's own rows, if it has loaded all of a micro-batch that it shares."""
+        return self.rows(micro_batch.rows) if micro_batch.rows and plan.sharing and plan.sharing.loads_whole else self
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.inputs, self.targets))

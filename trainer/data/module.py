@@ -51,6 +51,7 @@ class DataModule:
     rate_names: tuple[str, ...] = ("samples_per_second",)  # what the log calls the speed
     description: str
     notes: tuple[str, ...] = ()  # more lines for the log
+    name_of: Callable[[int], str | None] = lambda _index: None
     val_samples: LabelledSamples | None = None
     left_out: list[dict[str, str]] = field(default_factory=list)  # the unreadable samples
     # For the summary: how many samples of each other split are training samples too. None if that is not known.

@@ -86,16 +86,18 @@ class CountProbe:
         """Returns a finding for each loss, or the reason why nothing can be measured."""
         try:
             with without_batch_statistics(), _only_gradients_of(self._task.model, self._compared):
-                return self._measure()
+                with suppress(FloatingPointError):  # one bad sample must not keep a run from starting
+                    return self._measure(shift=0)
+                return self._measure(shift=_SCANNED_IN_A_STREAM if self._data.is_stream else 1)
         except CollectiveError:
             raise
         except Exception as error:  # the user's code fails in ways of its own, which training will show
             return first_line(error)
 
-    def _measure(self) -> dict[str, Finding]:
+    def _measure(self, shift: int) -> dict[str, Finding]:
         samples = len(self._data.train)
         scanned = np.arange(_SCANNED_IN_A_STREAM) if self._data.is_stream else np.arange(_SCANNED) * samples // _SCANNED
-        scanned = np.resize(unique := np.unique(scanned), max(len(unique), _SAMPLES))
+        scanned = np.resize(unique := np.unique(scanned) + shift, max(len(unique), _SAMPLES))
         rows = [self._batch(scanned[at : at + 1]) for at in range(len(scanned))]
         names = self._choose_mode(first := self._batch(scanned[:_SAMPLES]))
         comparisons: dict[tuple[int, ...], _Comparison] = {}
@@ -112,10 +114,10 @@ class CountProbe:
                     break
                 if (chosen := (*scanned[np.r_[order[:2], order[-3:]]].tolist(), number)) not in comparisons:
                     comparisons[chosen] = self._of_rows(np.array(chosen[:-1]), singly=number == 0)
-                if math.isfinite(comparisons[chosen].whole[name].loss):
+                if math.isfinite((whole := comparisons[chosen].whole[name]).loss + _norm(whole.gradients)):
                     fitting, is_measured = self._fitting(comparisons[chosen], name, fitting), True
             if not is_measured:
-                raise ValueError(f"the {name} is not finite")
+                raise FloatingPointError(f"the {name} is not finite")
             if fitting and np.ptp(counts[fitting[0]]) == 0 and self._device.type == "cpu":
                 fitting = self._with_marked_labels(first, name, fitting)
             findings[name] = _finding(fitting, counts, own=rules[0] if name in self._task.counts else ROWS)

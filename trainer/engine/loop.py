@@ -1,22 +1,21 @@
 """The one training loop."""
 
-from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
-from itertools import repeat
 
 from trainer.backend.base import Backend
+from trainer.backend.digests import state_digest
 from trainer.checkpoint.format import Progress
 from trainer.data import DataModule
-from trainer.engine.accumulation import Part, parts_of_step
+from trainer.engine.bad_steps import BadSteps
 from trainer.engine.control import Control
+from trainer.engine.cross_check import CrossCheck
 from trainer.engine.evaluate import validate
-from trainer.engine.gradient_cache import second_passes
 from trainer.engine.meter import Clock, Meter
+from trainer.engine.step import take_step
 from trainer.tasks.base import Task
 from trainer.tasks.predictions import Predictions
-from trainer.tracking.reporter import Reporter
-from trainer.utils.seeding import Stream, derive, seed_globals
+from trainer.tracking.reporter import DIGEST, Reporter
 
 
 def train(
@@ -32,20 +31,18 @@ def train(
 
     The samples, the random numbers and the learning rate all follow from the step, so there is no position to restore.
     """
-    plan, phases = backend.plan, task.phases
-    meter, clock = Meter(task, backend, progress), Clock(backend, progress, data.rate_names)
+    plan, bad_steps, check = backend.plan, BadSteps(backend, data, task, progress), CrossCheck(backend, task)
+    meter, clock = Meter(task, backend, progress, bad_steps.settle), Clock(backend, progress, data.rate_names)
     with closing(data.training_batches(plan, backend.micro_batches, progress.step)) as batches:
         while not control.should_stop(progress):
             step = progress.step + 1
             lr = backend.begin_step(step)
-            parts: Iterable[Part] = parts_of_step(backend, task, partial(clock.wait_for, batches))
-            parts = list(parts) if len(phases) > 1 else parts
-            for number, phase in enumerate(phases):
-                with backend.phase(phase.phase, step):
-                    _accumulate(backend, phase, parts, meter, step, number)
+            take_step(backend, task, check.keeping(partial(clock.wait_for, batches)), step, meter.add)
             backend.end_step(step)
             task.end_step(backend.world)
             progress.step = step
+            bad_steps.after_step()
+            check.after_step(step)
             reporter.advance(step)
 
             row = {"lr": lr, **meter.read(), **clock.lap()} if plan.logs_at(step) else {}
@@ -59,27 +56,9 @@ def train(
             if row:
                 row = {"epoch": step / plan.steps_per_epoch, **row}
                 progress.last_row = row if "lr" in row else progress.last_row  # and not a callback's values alone
-                reporter.log(step, row)
+                is_audited = backend.config.backend.exact and plan.logs_at(step)
+                reporter.log(step, row | {DIGEST: state_digest(backend)} if is_audited else row)
             if control.should_save(progress):
-                meter.settle()  # a run whose loss is not finite ends here, unsaved
+                meter.settle()  # a run that has failed ends here, unsaved
+                check.after_step(step, is_saved=True)
                 control.save(progress)
-
-
-def _accumulate(backend: Backend, task: Task, parts: Iterable[Part], meter: Meter, step: int, phase: int) -> None:
-    """Sums the gradients of this process's micro-batches."""
-
-    def seed(part: Part) -> None:
-        # Dropout's masks follow from the micro-batch, whichever process it falls to.
-        place = (step, part.micro_batch.index, phase) if phase else (step, part.micro_batch.index)
-        seed_globals(derive(backend.config.seed, Stream.MICRO_BATCH, *place), backend.world.device)
-
-    passes = second_passes(backend, task, list(parts), step, seed) if task.spans_batch else zip(repeat(task), parts)
-    for own, part in passes:
-        seed(part)
-        with backend.accumulating(part.micro_batch):
-            outputs = own.forward(backend.forward, part.batch)
-            losses = own.losses(outputs, part.batch)
-            meter.add(own, part, losses, outputs)
-            del outputs  # they may hold the step's largest tensor
-            with backend.buffers.unchanged():
-                backend.backward(*part.weighted(losses))

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,8 +22,9 @@ from trainer.tasks.base import Task, mean_of, sum_over_terms
 
 
 class Meter:
-    def __init__(self, task: Task, backend: Backend, progress: Progress) -> None:
-        self._backend, self._progress = backend, progress
+    def __init__(self, task: Task, backend: Backend, progress: Progress, find_skipped: Callable[[], None]) -> None:
+        """`find_skipped` brings the skipped steps of `progress` up to date. They count in no mean."""
+        self._backend, self._progress, self._find_skipped = backend, progress, find_skipped
         self._rows = {name: row for row, name in enumerate(("loss", *task.train_metrics))}
         # By a mean's row and name: each of its values, with its step, its place and its share.
         self._values: dict[tuple[int, str], list[tuple[Tensor, int, int, float]]] = defaultdict(list)
@@ -43,7 +44,8 @@ class Meter:
                 self._values[row, name].append((mean.detach(), step, place, share))
 
     def settle(self) -> None:
-        """Brings the metrics to the host, and stops the run if a loss was not finite. Every process must call this."""
+        """Brings the metrics to the host. Every process must call this."""
+        self._find_skipped()
         if not (steps := self._progress.step - self._settled):
             return
         # Each value has a place of its own, so that the sum does not depend on which process had it.
@@ -54,11 +56,13 @@ class Meter:
             shares = torch.tensor(share, dtype=torch.float64)
             table[:, row, list(step), list(place)] += torch.stack([torch.stack(values).cpu().double() * shares, shares])
         by_step, terms = self._backend.world.all_reduce(table).mean(3)
+        skipped = [one.step - self._settled - 1 for one in self._progress.skipped if one.step > self._settled]
+        by_step[:, skipped] = terms[:, skipped] = 0
         if broken := by_step[0].isfinite().logical_not().nonzero().flatten().tolist():
             raise not_finite("The loss is", self._settled + broken[0] + 1)
         self._settled += steps
         self._values.clear()
-        self._progress.empty_steps += int((terms[0] == 0).sum())
+        self._progress.empty_steps += int((terms[0] == 0).sum()) - len(skipped)
         self._check_loss_scale()
         for name, row in self._rows.items():
             total = self._progress.unlogged.setdefault(name, [0.0, 0])
@@ -89,7 +93,11 @@ def check_that_it_trained(backend: Backend, progress: Progress) -> None:
             f"All {progress.step} steps were skipped, because fp16's gradients overflowed, so nothing was trained. "
             "Set backend.precision to bf16 or fp32, or train for longer, so that the loss scale can come down."
         )
-    if progress.empty_steps == progress.step:
+    if len(progress.skipped) == progress.step:
+        raise RunError(
+            f"All {progress.step} steps were skipped, so nothing was trained. Mend the samples that are named above."
+        )
+    if progress.empty_steps + len(progress.skipped) == progress.step:
         raise RunError(
             f"The loss had no term in any of the {progress.step} steps, so nothing was trained. "
             "Check that the labels are not all ignored, and what count gives."
@@ -111,8 +119,7 @@ class Clock:
         began = time.perf_counter()
         batch = next(batches)
         self._waited += time.perf_counter() - began
-        if micro_batch.rows and self._plan.sharing and self._plan.sharing.loads_whole:
-            batch = batch.rows(micro_batch.rows)
+        batch = batch.part_for(micro_batch, self._plan)
         if self._least_seconds_a_value and not micro_batch.is_padding:
             self._values += input_size(batch.inputs)
         if isinstance(inputs := batch.on_host.inputs, Mapping) and isinstance(inputs.get("input_ids"), Tensor):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -89,6 +89,8 @@ def _announce(spec: RunSpec, outcome: Outcome, own_fields: dict[str, Any]) -> No
             "a callback asked for it" if progress.stopped else f"nothing has improved on step {progress.improved_step}"
         )
         log.info(f"Stopped early at step {progress.step}: {why}.")
+    if progress.skipped:
+        log.warning(f"{len(progress.skipped):,} of the {progress.step:,} steps were skipped. The summary lists them.")
     for prefix, title in (("test/", "test"), ("test_ema/", "test with EMA")):
         if scores := format_metrics(outcome.test_metrics, prefix):
             log.info(f"{title}  {scores}")
@@ -114,6 +116,8 @@ def _summarise(spec: RunSpec, outcome: Outcome) -> dict[str, Any]:
         "val_samples": sum(map(len, spec.data.named_val.values())),
         **spec.data.overlap,
         "unreadable_samples": len(spec.data.left_out) + len(progress.unreadable),
+        "skipped_steps": len(progress.skipped),
+        **({"skipped": list(map(asdict, progress.skipped))} if progress.skipped else {}),
         **{
             key.replace("/", "_", 2 if spec.data.named_val else 1): value
             for key, value in metrics.items()

@@ -20,6 +20,7 @@ from trainer.checkpoint.resume import (
     StoredRun,
     check_resumable,
     differences,
+    goes_on_alike,
     hint_at_a_shorter_run,
     peek,
     read_stored_run,
@@ -165,6 +166,8 @@ class _Run:
         if stored.record and (resumed or repeats):
             record = record.model_copy(update={"wandb_id": stored.record.wandb_id})
         progress.stopped &= not resumed or record.steps == resumed.run.steps  # a longer run goes on
+        if resumed and not (repeats and goes_on_alike(resumed.run, record)):
+            progress.changed_at = progress.step
         samples, keeps_scores = data.val_samples, bool(self.asked.data.folds)
         predictions = None if samples is None else spec.task.core.predictions(samples, keeps_scores)
         if resumed:
@@ -228,8 +231,8 @@ class _Run:
         if repeats:
             tracker.skip_logged_steps()
         others = Trackers(backend.config, local, step)
-        sinks = [self.folder.append_metrics, tracker.log, others.log]
-        self.reporter = Reporter(ConsoleProgress(backend.plan, step), sinks, others.close)
+        sinks = [tracker.log, others.log]
+        self.reporter = Reporter(ConsoleProgress(backend.plan, step), self.folder.append_metrics, sinks, others.close)
         self.stack.callback(self.reporter.close)
 
     def _before_commit(self) -> None:

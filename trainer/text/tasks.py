@@ -131,8 +131,8 @@ class Preference(OnTokens):
         self.stateful = {f"reference scores of {fingerprint}": self._kept}
 
     def begin_step(self, batches: Sequence[Batch], world: World, may_skip_modules: bool) -> None:
-        if self._kept:
-            self._kept.begin_step([one.indices for one in batches if one.indices is not None], world)
+        if self._kept and (own := [one.indices for one in batches if one.indices is not None]):
+            self._kept.begin_step(own, world)
         self._may_skip = may_skip_modules
 
     def end_step(self, world: World) -> None:

@@ -15,10 +15,11 @@ from trainer.backend.base import Backend
 from trainer.backend.ddp import DdpBackend
 from trainer.backend.exact.buffers import OrderedBuffers
 from trainer.backend.exact.graph import same_graph
-from trainer.backend.exact.norm import exact_norm
+from trainer.backend.exact.norm import exact_norm, largest_values
 from trainer.backend.exact.reducer import GradientReducer
 from trainer.backend.fsdp import FsdpBackend
 from trainer.backend.gloo import gather_in_place
+from trainer.backend.gradients import is_reentrant
 from trainer.backend.shards import Shard
 from trainer.backend.zero.engine import ZeroBackend
 from trainer.backend.zero.partitions import flat_tensors, publish
@@ -69,23 +70,27 @@ class _Exact(Backend):
 
     def _update(self, step: int) -> None:
         sums, clip = {name: own.values for name, own in self.reducer.sums.items()}, self.config.optim.clip_norm
-        if clip or self.plan.logs_at(step):
-            counted = {name: sums[name] for name in self.reducer.counted}
+        counted = {name: sums[name] for name in self.reducer.counted}
+        if clip or self.guard.spike_sigma or self.plan.logs_at(step):
             norm = self.gradient_norm = exact_norm(counted, self._sizes, self.world)
-            if clip and sums:
-                torch._foreach_mul_(list(sums.values()), (clip / (norm + 1e-6)).clamp(max=1))
-        self._step()
+        else:
+            norm = largest_values(counted, self._sizes, self.world).amax()
+        if (updates := self.guard.accepts(norm, self._phase)) and clip and sums:
+            torch._foreach_mul_(list(sums.values()), (clip / (norm + 1e-6)).clamp(max=1))
+        self._step(updates)
 
     @abstractmethod
     def _around_backward(self, loss: Tensor) -> AbstractContextManager[None]: ...
 
     @abstractmethod
-    def _step(self) -> None:
-        """Updates the weights from the reducer's sums."""
+    def _step(self, updates: bool) -> None:
+        """Updates the weights from the reducer's sums, or only clears up."""
 
 
 class ExactDdp(_Exact, DdpBackend):
     """Each process sums one stretch of the gradients, and they then exchange the sums."""
+
+    _unsent: list[str]
 
     def _prepare(self) -> None:
         self._start_plain_accelerator()
@@ -109,29 +114,54 @@ class ExactDdp(_Exact, DdpBackend):
             )
             offset += len(whole)
         self._used: set[str] = set()
+        self._unsent, self._is_reentrant = [], False
+        for parameter in trained.values():
+            self._cleanup.enter_context(parameter.register_post_accumulate_grad_hook(self._send_those_ready))
         self._start_reducing(sums, {name: parameter.shape for name, parameter in trained.items()})
+
+    def _see_graph(self, graph: set[Any]) -> None:
+        super()._see_graph(graph)
+        self._is_reentrant |= is_reentrant(graph)
 
     @contextmanager
     def _around_backward(self, loss: Tensor) -> Iterator[None]:
-        """Afterwards and in a fixed order, because a model may leave parameters out of some micro-batches."""
-        yield
-        for name in self._gradients:
-            parameter = self.parameters[name]
-            self._used |= set() if parameter.grad is None or not self.reducer.is_sender else {name}
-            self.reducer.add(name, torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
-            parameter.grad = None
+        """Gradients are sent while the pass goes on, in one fixed order, as a micro-batch may leave parameters out."""
+        self._unsent = list(self._gradients)
+        try:
+            yield
+            while self._unsent:
+                self._send_next()
+            if late := [name for name in self._gradients if self.parameters[name].grad is not None]:
+                self.reducer.add(late[0], self.parameters[late[0]])  # it refuses a second gradient
+        finally:
+            self._unsent = []
 
-    def _step(self) -> None:
+    def _send_those_ready(self, _parameter: Tensor) -> None:
+        """Under reentrant checkpointing, a gradient that has come may not be complete."""
+        while self._unsent and not self._is_reentrant:
+            if (parameter := self.parameters[self._unsent[-1]]).grad is None and parameter.requires_grad:
+                return
+            self._send_next()
+
+    def _send_next(self) -> None:
+        parameter = self.parameters[name := self._unsent.pop()]
+        self._used |= set() if parameter.grad is None or not self.reducer.is_sender else {name}
+        self.reducer.add(name, torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+        parameter.grad = None
+
+    def _step(self, updates: bool) -> None:
+        own_used, self._used = self._used, set()
+        if not updates:
+            return
         if self.world.processes > 1 and self.world.device.type == "cuda":
             dist.all_gather_into_tensor(self._flat.view(-1), self._flat[self.world.rank])
         elif self.world.processes > 1:
             gather_in_place(self._flat, self._flat[self.world.rank])
-        used = self.world.all_reduce(torch.tensor([name in self._used for name in self._gradients])).tolist()
+        used = self.world.all_reduce(torch.tensor([name in own_used for name in self._gradients])).tolist()
         for (name, gradient), is_used in zip(self._gradients.items(), used, strict=True):
             self.parameters[name].grad = gradient if is_used and name not in self._sat_out else None
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self._used.clear()
 
 
 class ExactZero(_Exact, ZeroBackend):
@@ -157,13 +187,13 @@ class ExactZero(_Exact, ZeroBackend):
         return self._same_parameters.checking(loss, self._phase)
 
     @torch.no_grad()
-    def _step(self) -> None:
+    def _step(self, updates: bool) -> None:
         self._unused.stop_watching()
-        for number, (flat, gradient) in enumerate(self._sums.items()):
+        for number, (flat, gradient) in enumerate(self._sums.items()) if updates else ():
             flat.grad = gradient
             self._zero._optimizer_step(number)
             flat.grad = None
-        if self.whole_tensors:
+        if self.whole_tensors and updates:
             self._step_whole_tensors(self.whole_tensors)
         publish(self._zero, self.stage)
         for parameter, values in self._uneven.items():
@@ -187,7 +217,9 @@ class ExactFsdp(_Exact, FsdpBackend):
     def _around_backward(self, loss: Tensor) -> AbstractContextManager[None]:
         return self._same_parameters.checking(loss, self._phase)
 
-    def _step(self) -> None:
+    def _step(self, updates: bool) -> None:
+        if not updates:
+            return
         for name in self._same_parameters.used:
             if (parameter := self.parameters[name]).numel():
                 parameter.grad = self.reducer.sums[name].values.view(parameter.shape)

@@ -15,17 +15,21 @@ _CHUNK = {"cpu": 1 << 16}  # stays in the cache from one pass to the next
 _LARGE_CHUNK = 1 << 24
 
 
+def largest_values(parts: Mapping[str, Tensor], sizes: Mapping[str, int], world: World) -> Tensor:
+    """Returns each whole tensor's largest absolute value, which is infinite if any is not finite."""
+    zeros = (torch.zeros((), device=world.device),) * 2
+    ends = [end for name in sizes for end in (parts[name].aminmax() if len(parts.get(name, ())) else zeros)]
+    largest = torch.stack(ends).float().view(-1, 2).abs().nan_to_num(torch.inf, torch.inf).amax(1)
+    if world.processes > 1:
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return largest
+
+
 def exact_norm(parts: Mapping[str, Tensor], sizes: Mapping[str, int], world: World) -> Tensor:
     """`parts` are this process's values, which no other counts, and `sizes` those of all the whole tensors."""
     device, chunk = world.device, _CHUNK.get(world.device.type, _LARGE_CHUNK)
     own = {number: parts[name] for number, name in enumerate(sizes) if name in parts and len(parts[name])}
-    zero = torch.zeros((), device=device)
-    largest = torch.stack(
-        [torch.stack(own[n].aminmax()).abs().amax().float() if n in own else zero for n in range(len(sizes))]
-    )
-    largest = largest.nan_to_num(torch.inf, torch.inf)
-    if world.processes > 1:
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
+    largest = largest_values(parts, sizes, world)
     # The largest value comes to just under 2 ** room, so that all the squares together fit 63 bits.
     room = torch.tensor([(62 - size.bit_length()) // 2 for size in sizes.values()], dtype=torch.int32).to(
         device, non_blocking=True

@@ -1,5 +1,6 @@
 """DeepSpeed ZeRO, stages 1 to 3."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -53,7 +54,7 @@ class ZeroBackend(Backend):
         size = sum(parameter.numel() for parameter in parameters)
         sizes = self.plan.micro_batch_size, len(self.micro_batches), size, sum(map(Tensor.numel, self._trained))
         settings = deepspeed_settings(self.config, self.stage, self.layout.precision, self.world.device, *sizes)
-        self._cleanup.enter_context(overriding_deepspeed(self.layout.precision))
+        self._cleanup.enter_context(overriding_deepspeed(self.layout.precision, self._judge))
         # DeepSpeed makes its masters from weights that it has already rounded, and keeps none of a frozen one.
         self._halved = self.config.backend.param_dtype == "bf16"
         given = self.parameters.items() if self._halved and self.world.is_main else ()
@@ -80,6 +81,11 @@ class ZeroBackend(Backend):
                 self._read_shards(self._shard_of)
             self.wrapped, _ = self.accelerator.prepare(self.model, self.optimizer)
         self._zero = self.wrapped.optimizer
+        self._is_judged = self._has_overflowed = False
+        # To DeepSpeed, each step that the guard skips is an overflow. Only a true one may lower the loss scale.
+        self._zero._update_scale = lambda is_skipped: self._zero.loss_scaler.update_scale(
+            is_skipped and (self._has_overflowed or not self._is_judged)
+        )
         if isinstance(self.optimizer, Adagrad):
             self._take_adagrad_back()
         if self.wrapped.zero_optimization_stage() != self.stage or self._zero.optimizer is not self.optimizer:
@@ -131,8 +137,19 @@ class ZeroBackend(Backend):
         with self._same_parameters.checking(loss, self._phase):
             super()._backward(loss, micro_batch)
 
+    def _judge(self, norm: Tensor) -> None:
+        scaled, self._is_judged = self.layout.precision == "fp16", True
+        norm = norm / self._zero.loss_scale if scaled else norm
+        if not self.guard.accepts(norm, self._phase, may_defer=not (scaled or self.config.backend.offload_optimizer)):
+            self._zero.overflow, self._has_overflowed = True, not norm.isfinite().item()
+
     def _update(self, step: int) -> None:
         """The engine has clipped and updated within the last micro-batch's backward pass."""
+        if not self._is_judged:
+            if not self._zero.overflow:
+                raise RunError("This version of DeepSpeed updates without the gradient's norm. Install deepspeed 0.20.")
+            self._judge(as_tensor(math.inf))
+        self._is_judged = self._has_overflowed = False
         self._unused.stop_watching()
         self.gradient_norm = as_tensor(self._zero._global_grad_norm) if not self._zero.overflow else None
         if self.whole_tensors and not self._zero.overflow:

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from datetime import timedelta
 from typing import Any
@@ -51,16 +51,24 @@ def limit_waits(timeout: timedelta) -> None:
 
 
 @contextmanager
-def overriding_deepspeed(precision: str) -> Iterator[None]:
+def overriding_deepspeed(precision: str, judge: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """`judge` is given the norm of each step's gradient, before the update."""
     from deepspeed.runtime import engine
     from deepspeed.runtime.comm import coalesced_collectives
     from deepspeed.runtime.zero import partition_parameters, stage3, stage_1_and_2
 
+    def judged(*arguments: Any, **named: Any) -> torch.Tensor:
+        judge(norm := combine(*arguments, **named))
+        return norm
+
+    combine = stage3.combine_grad_norm_groups
     with ExitStack() as stack:
+        for stage in (stage_1_and_2, stage3):
+            stack.enter_context(replaced(stage, "combine_grad_norm_groups", judged))
         # For stage 1 with bf16 weights, it would take an optimizer whose partitions lie otherwise.
         choice = engine.DeepSpeedEngine, "_do_optimizer_sanity_check", lambda *_: engine.ZERO_OPTIMIZATION
         stack.enter_context(replaced(*choice))
-        # It would wait for the device at each step, to skip one that is not finite. Only a loss scale needs that.
+        # It would wait for the device at each step, to skip one that is not finite. The guard sees to that.
         for stage in (stage_1_and_2, stage3) if precision != "fp16" else ():
             stack.enter_context(replaced(stage, "is_invalid_grad_norm", lambda _: False))
         # Its hook for a module that is gathered whole misses outputs in a dict. Each parameter's own hook does not.

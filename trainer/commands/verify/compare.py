@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_map_only
 
 State: TypeAlias = Mapping[str, Tensor]
 
-_ROUNDING = torch.finfo(torch.float32).eps
-_NOISE = 8 * _ROUNDING
-_MARGIN = 10
+ROUNDING = torch.finfo(torch.float32).eps
+_NOISE = 8 * ROUNDING
+MARGIN = 10
 _SAME = 1e-5
 # A ReLU's input that rounding moves across zero is moved across by one of the two signs.
 SIGNS = (1, -1)
@@ -59,10 +59,10 @@ def noise(sign: int, seed: int) -> Iterator[None]:
 def rounding_tolerance(plain: State, disturbed: Iterable[State]) -> dict[str, float]:
     """Returns how far from `plain` each tensor may end."""
     # Each update rounds the weights themselves, too.
-    tolerance = {name: 2 * _ROUNDING * _norm(value) * value.is_floating_point() for name, value in plain.items()}
+    tolerance = {name: 2 * ROUNDING * _norm(value) * value.is_floating_point() for name, value in plain.items()}
     for other in disturbed:
         tolerance = {
-            name: max(far, _MARGIN * _norm(_difference(plain[name], other[name]))) for name, far in tolerance.items()
+            name: max(far, MARGIN * _norm(difference(plain[name], other[name]))) for name, far in tolerance.items()
         }
     return tolerance
 
@@ -74,10 +74,10 @@ def compare_states(first: State, second: State, tolerance: Mapping[str, float]) 
         if name not in second or second[name].shape != value.shape:
             excess[name] = float("inf")
         elif value.numel():
-            difference = _difference(value, second[name])
-            largest = max(largest, difference.abs().max().item())
-            if (distance := difference.norm().item()) > tolerance.get(name, 0):
-                excess[name] = distance / (tolerance.get(name) or _ROUNDING)
+            gap = difference(value, second[name])
+            largest = max(largest, gap.abs().max().item())
+            if (distance := gap.norm().item()) > tolerance.get(name, 0):
+                excess[name] = distance / (tolerance.get(name) or ROUNDING)
     return Difference(largest, tuple(sorted(excess, key=lambda name: -excess[name])))
 
 
@@ -93,7 +93,7 @@ def total_norm(state: State) -> float:
     return math.hypot(*(_norm(value) for value in state.values()))
 
 
-def _difference(first: Tensor, second: Tensor) -> Tensor:
+def difference(first: Tensor, second: Tensor) -> Tensor:
     same = (first == second) | (first.isnan() & second.isnan())  # a mask may hold infinities
     return (first.double() - second.double()).where(~same, 0).nan_to_num(float("inf"), float("inf"), float("inf"))
 

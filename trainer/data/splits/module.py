@@ -29,6 +29,7 @@ def module_of_splits(
         val=loaders.get("val"),
         test=loaders.get("test"),
         val_samples=splits.sources.get("val") if train.has_labels else None,
+        name_of=train.name,
         classes=train.classes or None,
         labels=train.labels if train.has_labels else None,
         target=Target(kind=train.kind, separator=train.separator) if train.has_labels else None,
