@@ -13,7 +13,7 @@ from trainer.backend.sharded_init import is_large
 from trainer.config.schema import BackendConfig
 
 _BYTES_THAT_ZERO_IS_CHOSEN_FOR = 256 << 20  # of weights. Keeping would give up most of what ZeRO-2 saves
-_LEAST_SLACK = 16 << 20
+_LEAST_SLACK, _LEAST_RETURNED_OF_A_LARGE_MODEL = 16 << 20, 128 << 10
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 # The thresholds are those that glibc soon rises to by itself.
 _AFTERWARDS = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65_536}
@@ -22,11 +22,16 @@ _AFTERWARDS = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 
 def allocator_for(config: BackendConfig, model: nn.Module) -> AbstractContextManager[None]:
     is_very_large = is_large(model, _BYTES_THAT_ZERO_IS_CHOSEN_FOR)
     if is_very_large and config.shards_weights:
-        return returning_freed_tensors(128 << 10)
+        return returning_freed_tensors(_LEAST_RETURNED_OF_A_LARGE_MODEL)
     large_zero = is_very_large and config.strategy.startswith("zero")
     if large_zero or config.activation_checkpointing or (config.shards_weights and is_large(model)):
         return returning_freed_tensors()
     return keeping_freed_tensors()
+
+
+def leaving_no_holes() -> AbstractContextManager[None]:
+    """Spans the set-up of a large model. Training would fill the holes that it left in the heap, and never free them."""
+    return returning_freed_tensors(_LEAST_RETURNED_OF_A_LARGE_MODEL)
 
 
 def keeping_freed_tensors() -> AbstractContextManager[None]:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
+from trainer.backend.allocator import leaving_no_holes
 from trainer.backend.hardware import has_fast_bf16
 from trainer.backend.layout import Layout
 from trainer.backend.sharded_init import built_on_main, on_main_for_all
@@ -58,6 +59,12 @@ def prepare_task(
     stack: ExitStack,
 ) -> Prepared:
     """Until `stack` closes, the model is on the run's device, if it has its weights and they fit."""
+    if (
+        world.device.type == "cpu"
+        and world.processes > 1
+        and (config.backend.shards_weights or modality.builds_from_weights)
+    ):
+        stack.enter_context(leaving_no_holes())
     build = partial(_build_model, config, objects, modality, data, examples[0], world, stack)
     is_sharded = objects.model is None and config.backend.shards_weights and world.processes > 1
     is_sharded &= not modality.builds_from_weights

@@ -21,7 +21,7 @@ from trainer.models.placeholders import recipe_of
 from trainer.utils.imports import without_collecting
 from trainer.utils.patching import replaced
 
-_LEAST_BUCKET, _MOST_BUCKET = 1 << 20, 50_000_000
+_LEAST_BUCKET, _MOST_BUCKET, _MOST_AHEAD_ON_A_CPU = 1 << 20, 50_000_000, 1 << 21
 
 
 def load_deepspeed(device: torch.device) -> None:
@@ -138,6 +138,7 @@ def deepspeed_settings(
     # Where nothing overlaps with the traffic, as on a CPU, larger buckets would only take memory.
     parts = 32 if stage == 3 and device.type == "cpu" else 8
     bucket, ahead = (min(max(count // parts, _LEAST_BUCKET), _MOST_BUCKET) for count in (trained, size))
+    ahead = min(ahead, _MOST_AHEAD_ON_A_CPU) if device.type == "cpu" else ahead
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket}
     if stage == 3:
         zero["overlap_comm"] = device.type == "cuda"  # in the other stages it makes a backward pass wait for the device
