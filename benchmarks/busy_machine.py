@@ -1,51 +1,59 @@
-"""A run's speed alone and beside other work, by how long OpenMP's threads spin while they wait.
+"""A run's speed alone, and beside a job that starts later and takes half of the cores.
 
-Usage: python benchmarks/busy_machine.py [--rounds 3] [--spins 300000,500,0]
+Usage: python benchmarks/busy_machine.py [--rounds 3]
 """
 
 import argparse
-import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
+from functools import partial
+from statistics import median
 
+import trainer
+from trainer.distributed.launch.spawn import spawn
 from trainer.utils import usable_cores
 
-CASES = {
-    "convnet, 8 px": ["train.steps=150"],
-    "resnet18, 32 px": ["model.name=resnet18", "data.image_size=32", "train.steps=10"],
-}
+CASES = {"convnet, 8 px": [], "resnet18, 32 px": ["model.name=resnet18", "data.image_size=32"]}
+BATCH, WARM_UP, SECONDS = 64, 1, 4
 
 
-def speed(settings: list[str], spins: str, is_busy: bool) -> float:
-    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-    environment |= {"GOMP_SPINCOUNT": spins, "WANDB_MODE": "disabled"}
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        for _ in range(max(1, usable_cores() // 2) if is_busy else 0):
-            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
-        command = [sys.executable, "-m", "trainer", "train", "digits", *settings, "train.micro_batch_size=64"]
-        command += [f"run.dir={folder}", "log.report=false", "eval.every_steps=1000"]
-        done = subprocess.run(command, env=environment, capture_output=True, check=True)
-    return json.loads(done.stdout)["images_per_second"]
+class OtherWork(ExitStack):
+    """Counts the steps of some seconds alone, starts the other job, and counts again."""
+
+    def on_start(self, _run):
+        self.rates, self.began, self.first_step = [], time.perf_counter(), 0
+
+    def on_step(self, run):
+        if (seconds := time.perf_counter() - self.began) < (SECONDS if self.rates else WARM_UP):
+            return
+        self.rates.append(BATCH * (run.step - self.first_step) / seconds)
+        for _ in range(max(1, usable_cores() // 2) if len(self.rates) == 2 else 0):
+            self.callback(self.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+        if len(self.rates) == 3:
+            self.close()
+            run.stop()
+        self.began, self.first_step = time.perf_counter(), run.step
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--spins", default="300000,500,0", help="the first is OpenMP's own")
-    asked = parser.parse_args()
-    spins = asked.spins.split(",")
-    print("| Images/s | " + " | ".join(spins) + " |\n|---" + "|---" * len(spins) + "|")
-    for name, settings in CASES.items():
-        for is_busy in (False, True):
-            rounds = [[speed(settings, count, is_busy) for count in spins] for _ in range(asked.rounds)]
-            medians = " | ".join(f"{statistics.median(column):,.0f}" for column in zip(*rounds, strict=True))
-            print(f"| {name}, {'beside other work' if is_busy else 'alone'} | {medians} |", flush=True)
+def speeds(settings):
+    with tempfile.TemporaryDirectory() as folder, OtherWork() as other:
+        own = f"train.batch_size={BATCH}", "train.steps=100000", "eval.every_steps=100000", "log.report=false"
+        trainer.fit("digits", settings, own, f"run.dir={folder}", "optim.lr=0.01", callbacks=[other])
+    return other.rates[1:]
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds, os.environ["WANDB_MODE"] = parser.parse_args().rounds, "disabled"
+    print("| Model | Spinning | Alone | Beside other work | Share kept |\n" + "|---" * 5 + "|")
+    for name, settings in CASES.items():
+        for title, spins in (("The trainer's", None), ("OpenMP's own", "300000")):
+            os.environ.update({"GOMP_SPINCOUNT": spins}) if spins else os.environ.pop("GOMP_SPINCOUNT", None)
+            found = [spawn(partial(speeds, settings), 1) for _ in range(rounds)]
+            alone, beside = map(median, zip(*found, strict=True))
+            print(f"| {name} | {title} | {alone:,.0f} | {beside:,.0f} | {beside / alone:.0%} |", flush=True)

@@ -30,7 +30,7 @@ def allocator_for(config: BackendConfig, model: nn.Module) -> AbstractContextMan
 
 
 def leaving_no_holes() -> AbstractContextManager[None]:
-    """Spans the set-up of a large model. Training would fill the holes that it left in the heap, and never free them."""
+    """Spans the set-up of a large model. Training would fill its holes in the heap, and never free them."""
     return returning_freed_tensors(_LEAST_RETURNED_OF_A_LARGE_MODEL)
 
 

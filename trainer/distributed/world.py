@@ -79,6 +79,12 @@ class World:
             dist.all_reduce(values)
         return values
 
+    def largest_on_device(self, values: torch.Tensor) -> torch.Tensor:
+        """Is `all_reduce_on_device`, for the largest of each value."""
+        if self.processes > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values
+
     def broadcast(self, value: T) -> T:
         box = [value]
         if self.processes > 1:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from trainer.data import to_device
@@ -39,9 +38,7 @@ class ReferenceScores:
 
     def end_step(self, world: World) -> None:
         if self._new is not None:
-            if world.processes > 1:
-                dist.all_reduce(self._new, dist.ReduceOp.MAX)
-            self._table[self._on_device(self._rows)], self._known[self._rows] = self._new, True
+            self._table[self._on_device(self._rows)], self._known[self._rows] = world.largest_on_device(self._new), True
         self._new, self.has_the_step = None, False
 
     def _on_device(self, numbers: np.ndarray) -> Tensor:

@@ -6,7 +6,6 @@ Each tensor's squares are scaled by a power of two and summed as whole numbers, 
 from collections.abc import Mapping
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from trainer.distributed.world import World
@@ -20,9 +19,7 @@ def largest_values(parts: Mapping[str, Tensor], sizes: Mapping[str, int], world:
     zeros = (torch.zeros((), device=world.device),) * 2
     ends = [end for name in sizes for end in (parts[name].aminmax() if len(parts.get(name, ())) else zeros)]
     largest = torch.stack(ends).float().view(-1, 2).abs().nan_to_num(torch.inf, torch.inf).amax(1)
-    if world.processes > 1:
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
-    return largest
+    return world.largest_on_device(largest)
 
 
 def exact_norm(parts: Mapping[str, Tensor], sizes: Mapping[str, int], world: World) -> Tensor:
