@@ -38,16 +38,10 @@ RECIPE = [
 DIGITS = ["digits", "model.args.widths=[32,256,512]", "augment.pad=1", "optim.name=adamw", "checkpoint.every_steps=3"]
 SFT = ["sft", "train.batch_size=6", "train.micro_batch_size=2", "checkpoint.every_steps=2", "log.report=false"]
 BACKENDS = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
-STEPS_A_KILL, STEPS_AFTER_THE_LAST = 6, 30
+STEPS_A_KILL, STEPS_AFTER_THE_LAST = 4, 60
 # The processes are forked with their imports done, which would otherwise take most of the time.
 CONTEXT = multiprocessing.get_context("forkserver")
-PRELOADED = ["trainer.engine.run", "trainer.engine.folds", "trainer.backend.exact.adapters", "deepspeed", "wandb"]
-FOR_TEXT = [
-    "trainer.text.modality",
-    "transformers.models.llama.modeling_llama",
-    "transformers.models.auto.tokenization_auto",
-    "peft",
-]
+CONTEXT.set_forkserver_preload(["preloading"])
 
 
 def train(settings: list[str], place: dict[str, str], log: Path) -> None:
@@ -145,9 +139,9 @@ def main() -> None:
     parser.add_argument("layout", nargs="*")
     options = parser.parse_args()
     os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the server that forks does not get the path otherwise
     rng, span = random.Random(options.seed), options.kills * STEPS_A_KILL
     steps = span + STEPS_AFTER_THE_LAST
-    CONTEXT.set_forkserver_preload([*PRELOADED, *(FOR_TEXT if options.sft else ["trainer.vision.modality"])])
 
     def drawn() -> list[str]:
         return [] if options.layout else [f"backend/{rng.choice(BACKENDS)}", f"backend.processes={rng.randint(1, 3)}"]
