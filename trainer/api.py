@@ -205,9 +205,9 @@ def _run(config: Config, objects: UserObjects, model_everywhere: bool = False) -
         return (run_folds if runs_all_folds else run)(config, objects, stop, model_everywhere)
 
 
-def run_for_summary(config: Config) -> dict[str, Any]:
+def run_for_summary(config: Config, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
     """Trains without returning the model, so that a process that only starts others stays small."""
-    return _run(config, UserObjects()).summary
+    return _run(config, UserObjects(callbacks=callbacks or None)).summary
 
 
 def _settle(config: Config, objects: UserObjects) -> tuple[Config, int]:

@@ -138,3 +138,9 @@ def test_a_flipped_bit_is_caught_at_the_next_check_and_never_saved(layout, proce
     message = in_group(processes, work, fresh=True)
     blame = "The odd one out is process 1 (" if processes == 3 else "It is not known which is wrong"
     assert message.startswith("After step 10") and blame in message and saved_steps("run") == [6]
+
+
+@pytest.mark.slow
+def test_rounding_in_half_precision_is_not_taken_for_a_fault():
+    made("backend.precision=bf16", "backend/ddp", "backend.reduce_dtype=bf16", "train.steps=6", processes=2)
+    assert audited("backend/fsdp", processes=3)[1]["verdict"] in ("rounding", "unknown")

@@ -20,6 +20,7 @@ NEEDING = {
     "science": [["train", f"data.source={name}"] for name in ("a.h5", "a.nc", "one_tiff")],
     "datasets": [["train", "data.source=a.parquet", f"data.stream={stream}"] for stream in ("true", "false")],
     "text": [["train", "sft", "data.source=a.jsonl"], ["data", "show", "dpo", "data.source=a.jsonl"]],
+    "sweep": [["sweep", "digits", "--search", "optim.lr=0.01:0.1"]],
     "nasbench": [["train", "digits", "model.name=nasbench101", "model.args={table: a.tfrecord, rank: 1}"]],
 }
 PLAIN = [["train", "digits", "train.steps=2", "run.dir=run"], ["eval", "run"], ["export", "run", "--out", "b.pt2"]]

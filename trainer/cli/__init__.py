@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import typer
 
-from trainer.cli import data, shipping, training
+from trainer.cli import comparing, data, shipping, training
 from trainer.distributed.launch.command import without_deepspeed_flags
 from trainer.distributed.launch.placement import placement
 from trainer.errors import PeerLostError, RunError, Stopped, TrainerError, UserError
@@ -37,6 +37,8 @@ for _command in (shipping.predict, shipping.export, shipping.report):
     app.command()(_command)
 for _check in (training.verify, training.audit, training.profile, training.env):
     app.command()(_check)
+app.command()(comparing.runs)
+app.command()(comparing.sweep)
 app.command()(data.cache)
 data_app.command()(data.check)
 data_app.command()(data.pack)

@@ -26,6 +26,7 @@ from trainer.checkpoint.store import CheckpointStore, folder_of
 from trainer.commands.audit_settings import settings_of
 from trainer.commands.verify.compare import MARGIN, ROUNDING, SIGNS, difference, noise
 from trainer.config import Config, updated
+from trainer.config.schema import BackendConfig
 from trainer.distributed.world import World, alone, explaining_lost_peers, join
 from trainer.engine.control import Control
 from trainer.engine.loop import train
@@ -173,7 +174,7 @@ class _Stretch:
 
     def _replayed(self, sign: int = 0) -> tuple[ShardCopies, _Replay, ShardCopies]:
         """Returns this process's shards after the steps, what was seen on the way, and its weights before them."""
-        spec, start = self._resolved(), self.start
+        spec, start = self._resolved(is_noisy=bool(sign)), self.start
         progress = deepcopy(start.progress) if start else Progress()
         if start:
             load_weights(spec.model, self.store, start, self.world)
@@ -184,14 +185,15 @@ class _Stretch:
             left_out, replay = spec.record.borrowed, _Replay(backend, self.last, self.digests)
             before = {} if self.config.backend.exact or sign else copy_state(backend, left_out=left_out)
             before = {key: shard for key, shard in before.items() if key[0] == MODEL}
-            with noise(sign, self.world.rank) if sign else nullcontext():
+            with noise(sign, self.world.rank, _rounds_to_half(spec.config.backend)) if sign else nullcontext():
                 train(backend, spec.data, spec.task, progress, replay, replay)
             after = {key: one for key, one in copy_state(backend, left_out=left_out).items() if key[0] in _SECTIONS}
         return after, replay, before
 
-    def _resolved(self) -> RunSpec:
+    def _resolved(self, is_noisy: bool) -> RunSpec:
+        """Compiled code would not see the noise."""
         record, config = self.end.run, self.config
-        config = updated(config, settings_of(record, but=self.given))
+        config = updated(config, settings_of(record, but=self.given) | ({"backend.compile": False} if is_noisy else {}))
         objects = replace(UserObjects().with_factory(config), callbacks=None)
         spec = resolve_run(config, objects, self.world, record if self.start else None)
         # The callbacks are left out, as they may write into the run.
@@ -236,6 +238,10 @@ class _Stretch:
             for key, value in own.items():
                 totals[key] += value
         return {key: math.sqrt(total) for key, total in totals.items()}
+
+
+def _rounds_to_half(backend: BackendConfig) -> bool:
+    return backend.precision != "fp32" or backend.reduce_dtype != "fp32" or backend.tf32 is True
 
 
 def _squared(first: Tensor, second: Tensor) -> float:

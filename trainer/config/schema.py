@@ -380,6 +380,7 @@ class WandbConfig(Section):
     project: Text | None = key(None, "Default: `WANDB_PROJECT`, else `portable-trainer`")
     entity: Text | None = key(None, "The W&B user or team")
     name: Text | None = key(None, "The run's name. Default: its folder's")
+    group: Text | None = key(None, "W&B shows the runs of a group together. A sweep's trials get its folder's name")
     tags: tuple[Text, ...] = key((), "The run's tags")
     timeout_seconds: Positive = key(20, "How long to try to go online. The final upload gets ten times that")
     images: bool = key(False, "Give W&B thumbnails and names of the worst mistakes and of some other images")

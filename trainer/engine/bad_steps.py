@@ -11,6 +11,7 @@ from trainer.checkpoint.format import Progress, SkippedStep
 from trainer.data import DataModule
 from trainer.engine.blame import blamed_samples
 from trainer.errors import NotFiniteError
+from trainer.redaction import redacted
 from trainer.tasks.base import Task
 from trainer.utils import log, some_of
 
@@ -52,7 +53,7 @@ class BadSteps:
         earlier = [one for one in self.progress.skipped if one.cause != "spike"]
         known = {sample["index"] for one in earlier for sample in one.samples}
         indices, is_general = blamed_samples(self.backend, self.data, self.task, step, known)
-        samples = [{"index": index, "name": self.data.name_of(index)} for index in indices]
+        samples = [{"index": index, "name": redacted(self.data.name_of(index))} for index in indices]
         cause: Any = "loss" if any_not_finite(losses, self.backend.world) else "gradient"
         self.progress.skipped.append(new := SkippedStep(step, cause, samples, is_general))
         found = f"The {cause} is not finite at step {step}. {self._blame(new)}"

@@ -113,8 +113,10 @@ class UserObjects:
         for key in made:
             if key not in known:
                 raise UserError(f"{name} gave {key!r}, which fit does not take.{did_you_mean(str(key), known)}")
-            if getattr(self, key) is not None:
+            if getattr(self, key) is not None and key != "callbacks":
                 raise UserError(f"Both {name} and the call give {key}. Give it in one place.")
+        if self.callbacks and "callbacks" in made:  # as when a sweep has added its own
+            made = {**made, "callbacks": [*(made["callbacks"] or ()), *self.callbacks]}
         (objects := replace(self, **made)).check(config)
         return objects
 

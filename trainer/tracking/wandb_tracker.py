@@ -101,6 +101,7 @@ class WandbTracker:
             "dir": self._folder.absolute(),  # the client's process may be from before a change of folder
             "entity": chosen.entity,
             "name": chosen.name or os.environ.get("WANDB_NAME") or self._name,
+            "group": chosen.group,
             "tags": chosen.tags or None,
             "settings": settings,
         }
@@ -160,7 +161,8 @@ class WandbTracker:
         """`summary` is None for a run that did not reach its end."""
         if self._run is not None:
             with self._giving_up_on_failure():
-                self._run.summary.update(summary or {})
+                # The list of skipped steps has the names of the user's files.
+                self._run.summary.update({key: value for key, value in (summary or {}).items() if key != "skipped"})
                 if preempted:
                     self._run.mark_preempting()  # with an exit code, a sweep then queues the trial again
                 if self._run is not self._users_run:

@@ -12,6 +12,7 @@ EXTRAS = {
     "plots": ("matplotlib",),
     "qlora": ("bitsandbytes",),
     "science": ("h5py", "imagecodecs", "netCDF4", "tifffile"),
+    "sweep": ("optuna",),
     "text": ("transformers", "peft", "datasets", "pyarrow"),
 }
 

@@ -21,7 +21,7 @@ from trainer.models.placeholders import recipe_of
 from trainer.utils.imports import without_collecting
 from trainer.utils.patching import replaced
 
-_LEAST_BUCKET, _MOST_BUCKET, _MOST_AHEAD_ON_A_CPU = 1 << 20, 50_000_000, 1 << 21
+_LEAST_BUCKET, _MOST_BUCKET, _MOST_BUCKET_ON_A_CPU = 1 << 20, 50_000_000, 1 << 21
 
 
 def load_deepspeed(device: torch.device) -> None:
@@ -136,9 +136,8 @@ def deepspeed_settings(
     """`size` counts all the model's values, and `trained` those that have gradients."""
     # DeepSpeed's defaults suit billions of parameters: a 2 GB bucket, and a smaller model stays gathered whole.
     # Where nothing overlaps with the traffic, as on a CPU, larger buckets would only take memory.
-    parts = 32 if stage == 3 and device.type == "cpu" else 8
-    bucket, ahead = (min(max(count // parts, _LEAST_BUCKET), _MOST_BUCKET) for count in (trained, size))
-    ahead = min(ahead, _MOST_AHEAD_ON_A_CPU) if device.type == "cpu" else ahead
+    parts, most = (32, _MOST_BUCKET_ON_A_CPU) if stage == 3 and device.type == "cpu" else (8, _MOST_BUCKET)
+    bucket, ahead = (min(max(count // parts, _LEAST_BUCKET), most) for count in (trained, size))
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket}
     if stage == 3:
         zero["overlap_comm"] = device.type == "cuda"  # in the other stages it makes a backward pass wait for the device

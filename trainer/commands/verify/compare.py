@@ -18,6 +18,7 @@ State: TypeAlias = Mapping[str, Tensor]
 
 ROUNDING = torch.finfo(torch.float32).eps
 _NOISE = 8 * ROUNDING
+_NOISE_IN_HALF_PRECISION = torch.finfo(torch.bfloat16).eps / 4  # any less would be rounded away
 MARGIN = 10
 _SAME = 1e-5
 # A ReLU's input that rounding moves across zero is moved across by one of the two signs.
@@ -36,7 +37,8 @@ class Difference:
 
 
 @contextmanager
-def noise(sign: int, seed: int) -> Iterator[None]:
+def noise(sign: int, seed: int, in_half_precision: bool = False) -> Iterator[None]:
+    share = _NOISE_IN_HALF_PRECISION if in_half_precision else _NOISE
     generators: dict[torch.device, torch.Generator] = {}  # of its own, so that dropout draws what it would have
 
     def disturbed(values: Tensor) -> Tensor:
@@ -47,7 +49,7 @@ def noise(sign: int, seed: int) -> Iterator[None]:
         drawn = torch.empty_like(values).normal_(generator=generators[values.device])
         # In proportion to the tensor, as a sum's error is to its terms. Exact zeros are exact everywhere.
         size = values.detach().nan_to_num(0, 0, 0).abs().mean()
-        return values + drawn.mul_(sign * _NOISE * size).mul_(values != 0)
+        return values + drawn.mul_(sign * share * size).mul_(values != 0)
 
     def hook(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
         return tree_map_only(Tensor, disturbed, outputs)
