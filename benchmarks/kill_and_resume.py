@@ -36,7 +36,14 @@ RECIPE = [
 ]
 # Wide enough that writing a checkpoint takes a good part of the time between two.
 DIGITS = ["digits", "model.args.widths=[32,256,512]", "augment.pad=1", "optim.name=adamw", "checkpoint.every_steps=3"]
-SFT = ["sft", "train.batch_size=6", "train.micro_batch_size=2", "checkpoint.every_steps=2", "log.report=false"]
+SFT = [
+    "sft",
+    "train.batch_size=6",
+    "train.micro_batch_size=2",
+    "eval.every_steps=500",
+    "checkpoint.every_steps=2",
+    "log.report=false",
+]
 BACKENDS = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
 STEPS_A_KILL, STEPS_AFTER_THE_LAST = 4, 60
 # The processes are forked with their imports done, which would otherwise take most of the time.
@@ -72,7 +79,7 @@ def started(settings: list[str], folder: Path) -> Iterator[tuple[list[BaseProces
 
 def logged_step(folder: Path, since: float) -> int:
     with suppress(OSError, ValueError, IndexError):
-        row = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+        row = json.loads((folder / "metrics.jsonl").read_bytes().rsplit(b"\n", 2)[-2])
         return row["step"] if row["time"] > since else 0
     return 0
 
@@ -92,7 +99,7 @@ def kill_once(settings: list[str], folder: Path, step: int, rng: random.Random) 
             while not condition():
                 if not all(member.is_alive() for member in members):
                     sys.exit(f"The run ended by itself:\n{log.read_text()}")
-                time.sleep(0.005)
+                time.sleep(0.01)
 
         if moment == "starting":  # between the announcement and the first steps, the folder is read and rewritten
             wait_for(lambda: "\nrun:" in log.read_text())

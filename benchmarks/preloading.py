@@ -1,5 +1,6 @@
 """Does once what would take most of each start of `kill_and_resume.py`. The processes are forked afterwards."""
 
+import gc
 from importlib import import_module
 
 from deepspeed.ops.op_builder.builder import _cpu_info
@@ -13,3 +14,4 @@ for name in (*(f"trainer.{one}" for one in OWN), *OTHERS):
     import_module(name)
 _cpu_info()
 get_checkpoint_conversion_mapping("llama")
+gc.freeze()  # or each collection in a forked process would copy all its pages
