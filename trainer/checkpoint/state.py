@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from safetensors.torch import load
 from torch import Tensor, nn
 
 from trainer.backend.base import Backend
@@ -26,7 +25,7 @@ from trainer.checkpoint.format import (
 from trainer.checkpoint.objects import decode_state
 from trainer.checkpoint.ownership import MANIFEST
 from trainer.checkpoint.store import folder_of, path_of, read_checked
-from trainer.checkpoint.tensor_files import header_of, outlines
+from trainer.checkpoint.tensor_files import header_of, outlines, tensors_in
 from trainer.distributed.world import World
 from trainer.models.placeholders import assign, is_placeholder, recipe_of
 from trainer.models.recipes import Computed, Deferred
@@ -85,7 +84,8 @@ class _Reader:
         if file.folder not in self._last or self._last[file.folder][0] != file:
             self._last.pop(file.folder, None)
             read = partial(read_checked, self._store, self._folder, file)
-            self._last[file.folder] = file, load(self._world.on_main(read) if self._world else read())
+            views = tensors_in(self._world.read_on_main(read) if self._world else bytearray(read()))
+            self._last[file.folder] = file, {name: view.clone() for name, view in views.items()}
         return self._last[file.folder][1]
 
     def forget(self) -> None:
@@ -155,8 +155,8 @@ def _own(tensors: Iterator[tuple[str, Tensor]], world: World) -> Iterator[tuple[
 
 
 def stored_tensors(store: Store, manifest: Manifest, section: str, world: World) -> Iterator[tuple[str, Tensor]]:
-    """The first process reads one file at a time, and passes it on."""
+    """The first process reads one file at a time, and passes it on. Each tensor views its file, and is to be copied."""
     for file in manifest.files:
         if file.section == section:
             read = partial(read_checked, store, folder_of(manifest.progress.step), file)
-            yield from load(world.on_main(read)).items()
+            yield from tensors_in(world.read_on_main(read)).items()

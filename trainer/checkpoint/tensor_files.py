@@ -83,6 +83,16 @@ def outlines(entries: Mapping[str, Any]) -> dict[str, tuple[tuple[int, ...], tor
     return {name: (tuple(one["shape"]), _TYPES[one["dtype"]]) for name, one in entries.items()}
 
 
+def tensors_in(content: bytearray) -> dict[str, Tensor]:
+    """Returns views of a file's content, whose checksum has been checked."""
+    entries, _, start = header_of(lambda size: bytes(content[:size]))
+    values = torch.frombuffer(content, dtype=torch.uint8)[start:]
+    return {
+        name: values[slice(*entries[name]["data_offsets"])].view(dtype).view(shape)
+        for name, (shape, dtype) in outlines(entries).items()
+    }
+
+
 def open_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Returns the file's tensors, of which none is read yet, and its metadata."""
     try:

@@ -66,6 +66,20 @@ class World:
             raise outcome
         return outcome
 
+    def read_on_main(self, read: Callable[[], bytes]) -> bytearray:
+        """Is `on_main` for a large file, of which pickling would make several copies."""
+        own: list[bytearray] = []
+
+        def measured() -> int:
+            own.append(bytearray(read()))
+            return len(own[0])
+
+        size = self.on_main(measured)
+        content = own.pop() if own else bytearray(size)
+        if self.processes > 1 and size:
+            dist.broadcast(torch.frombuffer(content, dtype=torch.uint8), src=0, group=self.host_group)
+        return content
+
     def all_reduce(self, values: torch.Tensor) -> torch.Tensor:
         """Returns the sum over the processes, in float64 on the host."""
         total = values.cpu().to(torch.float64, copy=True)
