@@ -122,6 +122,7 @@ def resnet(bench: Bench) -> None:
     for name, target in (("plain", 2.5), ("tuned", 1.2), ("ceiling", 0.92)):
         against = "the ceiling" if name == "ceiling" else f"the {name} loop"
         bench.judge(f"ResNet-18, against {against}", rates["trainer"] / rates[name], target, note=note)
+    bench.judge("ResNet-18, against timm's loop", rates["trainer"] / rates["timm"], 1.5)
 
 
 def input_bound(bench: Bench) -> None:

@@ -3,7 +3,7 @@
 Usage: python benchmarks/text_speed.py [--only sft,lora,dpo,exact] [--model NAME --data FILE] [--small]
 
 Without a model and data it makes its own, and needs no network. FILE has `messages`, or `question` and `answer`.
-TRL is left out where it is not installed. It runs padded and without padding, with no gradient checkpointing.
+TRL is left out where it is not installed. It runs at its fastest: no gradient checkpointing, and for SFT no padding.
 """
 
 import argparse
@@ -115,9 +115,8 @@ def compared(kind, model, chats, options):
     tokens = sum(len(words.apply_chat_template(turns)["input_ids"]) for turns in timed)
     contenders = {"ours": ours}
     if find_spec("trl"):
-        contenders |= {"trl": partial(trls, False)} | (
-            {} if kind == "dpo" else {"trl without padding": partial(trls, True)}
-        )
+        contenders |= {"trl": partial(trls, False)} if kind == "dpo" or options.padded else {}
+        contenders |= {} if kind == "dpo" else {"trl without padding": partial(trls, True)}
     found = {name: [] for name in contenders}
     for _ in range(options.rounds):
         for name, contender in contenders.items():
@@ -155,6 +154,7 @@ def main():
     parser.add_argument("--model")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--small", action="store_true", help="a short form, with a tiny model")
+    parser.add_argument("--padded", action="store_true", help="also time TRL's SFT with padding")
     for name, default in (("rounds", 2), ("steps", 8), ("batch", 16)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options, found = parser.parse_args(), {}

@@ -14,9 +14,10 @@ def checksum(values: Tensor) -> Tensor:
     """Any one bit changes it. The values are scrambled first, so that small changes in several do not cancel."""
     bits = values.detach().contiguous().view(-1).view(_INTEGERS.get(values.itemsize, torch.int32))
     total = torch.zeros((), dtype=torch.int64, device=values.device)
+    low_bits = total.new_full((), 0x1FFFF, dtype=torch.int32)
     for part in bits.split(_AT_A_TIME.get(values.device.type, 1 << 24)):
         mixed = part.int() * 0x2C1B3C6D
-        total += (mixed >> 15).bitwise_and_(0x1FFFF).bitwise_xor_(mixed).mul_(0x297A2D39).sum()
+        total += (mixed >> 15).bitwise_and_(low_bits).bitwise_xor_(mixed).mul_(0x297A2D39).sum()
     return total
 
 
