@@ -93,7 +93,8 @@ def test_neither_a_resume_nor_a_setting_for_speed_changes_a_bit(root, name):
 def test_without_the_mode_the_bits_differ_and_with_it_the_run_is_the_ordinary_one(root):
     assert summary(root / "ordinary")["weights_sha256"] != summary(root / "ordinary-zero2")["weights_sha256"]
     assert difference(root / "ordinary", root / "calm") < 1e-5
-    assert untimed_rows(root / "calm") == [pytest.approx(row, abs=1e-5) for row in untimed_rows(root / "ordinary")]
+    calm = [{key: value for key, value in row.items() if key != "digest"} for row in untimed_rows(root / "calm")]
+    assert calm == [pytest.approx(row, abs=1e-5) for row in untimed_rows(root / "ordinary")]
 
 
 class Encoder(nn.Module):

@@ -114,7 +114,9 @@ def test_the_callers_random_state_is_left_alone():
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
 
 
-def test_no_step_reads_a_tensor_back_to_the_host(pictures):
+def test_no_step_reads_a_tensor_back_to_the_host(pictures, monkeypatch):
+    monkeypatch.setattr("trainer.backend.guard._is_worth_deferring", lambda _: True)  # as on a GPU
+
     def reads(steps):
         settings = [f"train.steps={steps}", "log.every_steps=100", "eval.every_steps=100", "optim.clip_norm=1"]
         counted = []

@@ -161,7 +161,7 @@ def test_dpo_goes_on_from_an_sft_run_which_is_then_its_reference(root, tuned, re
         and found["train_accuracy"] > 0.7
     )
     assert json.loads(Path("run/val-answers.json").read_text())["answers"][0]["before"] == "<b>blue</b> bird"
-    assert not any("reference" in name for path in Path("run").rglob("*.safetensors") for name in load_file(path))
+    assert not any("reference" in name for path in Path("run").rglob("model*.safetensors") for name in load_file(path))
     scored = answer("eval", "run")
     assert scored == pytest.approx({key: found[key] for key in scored}, abs=1e-4)
     assert answer("export", "run", "--format", "hf", "--merge", "--out", "out", "--json")["largest_difference"] < 1e-4

@@ -31,7 +31,7 @@ def state_digest(backend: Backend) -> str:
     own |= backend.buffers.local() if world.is_main else {}
     nothing = torch.empty(0, device=world.device)
     sums = torch.stack([checksum(own.get(name, nothing)).to(world.device) for name in digested_names(backend)])
-    return (world.all_reduce_on_device(sums) % 65521).cpu().numpy().astype(">u2").tobytes().hex()
+    return (world.all_reduce_on_device(sums).cpu().numpy() % 65521).astype(">u2").tobytes().hex()
 
 
 def differing_names(backend: Backend, first: str, second: str) -> list[str]:

@@ -31,8 +31,8 @@ from trainer.models.state import parameters_by_name
 from trainer.utils.patching import replaced
 
 # By their names in several versions of PyTorch.
-_ON_GLOO: dict[str, Any] = dict.fromkeys(("all_gather_single", "all_gather_into_tensor"), gather_in_place)
-_ON_GLOO |= dict.fromkeys(("reduce_scatter_single", "reduce_scatter_tensor"), reduce_scatter_in_place)
+_ALL_GATHERS = "all_gather_single", "all_gather_into_tensor"
+_REDUCE_SCATTERS = "reduce_scatter_single", "reduce_scatter_tensor"
 
 
 class FsdpBackend(Backend):
@@ -44,8 +44,9 @@ class FsdpBackend(Backend):
         self._same_parameters = SameParametersCheck(self.parameters, self.world, "FSDP")
         self._units: list[Any] = [self.model.get_submodule(path) for path in self.layout.units]
         self._sharded: dict[nn.Parameter, Any] = {}  # FSDP's parameter for each of the optimizer's
-        for name in _ON_GLOO if dist.get_backend() == "gloo" else ():
-            self._cleanup.enter_context(replaced(dist, name, _ON_GLOO[name]))
+        for name in (*_ALL_GATHERS, *_REDUCE_SCATTERS) if dist.get_backend() == "gloo" else ():
+            in_place = gather_in_place if name in _ALL_GATHERS else reduce_scatter_in_place
+            self._cleanup.enter_context(replaced(dist, name, in_place))
         self._shard()
         for parameter in self._trained:
             state = self.optimizer.state.get(parameter, {})  # Adagrad makes it when it is built

@@ -38,7 +38,8 @@ class Guard:
     def watched(self, loss: Tensor) -> Tensor:
         """Returns a loss whose gradient is not finite if the loss is not, so that the other processes learn of it."""
         self.losses.append(value := loss.detach())
-        return loss if loss.is_cpu and math.isfinite(value.item()) else loss * (value * 0 + 1)
+        is_at_hand = loss.is_cpu and not _is_worth_deferring(self._world)
+        return loss if is_at_hand and math.isfinite(value.item()) else loss * (value * 0 + 1)
 
     def accepts(self, norm: Tensor, phase: str, may_defer: bool = True) -> bool:
         """Tells whether to call the optimizer. Every process must call this, once for each update."""
