@@ -14,8 +14,6 @@ from statistics import median
 from typing import Any
 
 import trainer
-from trainer.backend.exact.reducer import GradientReducer
-from trainer.backend.hardware import peak_memory
 from trainer.backend.torch_flags import torch_flags
 from trainer.commands.verify.runs import measure_speed
 from trainer.distributed.launch.spawn import spawn
@@ -35,7 +33,7 @@ RESNET = {
     "backend.precision": "fp32",
 }
 TRANSFORMER = ["examples/causal_lm.yaml", "task.args.width=32", "train.batch_size=8", "train.micro_batch_size=2"]
-COST = [RESNET, "data.image_size=64", "train.batch_size=128", "train.micro_batch_size=32", "train.steps=6"]
+COST = [RESNET, "data.image_size=64", "train.batch_size=128", "train.micro_batch_size=32", "train.steps=3"]
 
 
 def digests(settings: list, strategies: list[str]) -> list[str]:
@@ -57,35 +55,26 @@ def compare_layouts(settings: list) -> bool:
     return len(found) == 1
 
 
-def one_cost(strategy: str, exact: bool) -> tuple[float, float, float]:
-    """Images a second, the largest peak of a process, and the gradient's bytes that the first sends in a step."""
+def speed_of(*settings: str) -> float:
     logging.getLogger("trainer").setLevel(logging.ERROR)
-    config = trainer.load_config(
-        COST, QUIET, f"backend.strategy={strategy}", f"backend.exact={exact}", "backend.threads=1"
-    )
-    sent, finish = [0], GradientReducer.finish
-
-    def noting(reducer: GradientReducer) -> None:
-        finish(reducer)
-        sent.append(reducer.bytes_sent)
-
-    GradientReducer.finish = noting
+    config = trainer.load_config(COST, QUIET, "backend.threads=1", settings)
     with torch_flags(config):
-        world = join(config.backend)
-        speed, _ = measure_speed(config, world)
-    steps = (len(sent) - 1) * world.processes / 4
-    return speed, max(world.all_gather(peak_memory(world.device))), sent[-1] / (steps or 1)
+        return measure_speed(config, join(config.backend))[0]
+
+
+def costs_of(strategies: list[str], rounds: int) -> dict[str, list[float]]:
+    """Returns an exact step's time over an ordinary one's, for each of some alternating rounds."""
+    named = {one: f"backend.strategy={one}" for one in strategies}
+    return {one: [speed_of(key) / speed_of(key, "backend/exact") for _ in range(rounds)] for one, key in named.items()}
 
 
 def cost(rounds: int) -> None:
-    print("| Layout | Ordinary images/s | Exact step | Exact memory | Gradient MB sent a step |\n" + "|---" * 5 + "|")
-    for strategy, processes in (("auto", 1), *((strategy, 2) for strategy in BACKENDS)):
-        runs = [
-            [spawn(partial(one_cost, strategy, exact), processes) for exact in (False, True)] for _ in range(rounds)
-        ]
-        ordinary, exact = ([median(values) for values in zip(*own, strict=True)] for own in zip(*runs, strict=True))
-        cells = [f"{ordinary[0]:.1f}", f"{ordinary[0] / exact[0]:.2f}x", f"{exact[1] / ordinary[1]:.2f}x"]
-        print(f"| {strategy} on {processes} | {' | '.join(cells)} | {exact[2] / 1e6:.1f} |", flush=True)
+    for strategies, processes in ((BACKENDS, 2), (["auto"], 1)):
+        for strategy, ratios in spawn(partial(costs_of, strategies, rounds), processes).items():
+            print(
+                f"{strategy} on {processes}: {median(ratios):.2f}x, from {min(ratios):.2f} to {max(ratios):.2f}",
+                flush=True,
+            )
 
 
 def seconds_of_checks(strategy: str) -> tuple[float, float]:
@@ -112,7 +101,7 @@ def seconds_of_checks(strategy: str) -> tuple[float, float]:
 
 
 def checks() -> None:
-    for strategy in ("ddp", "zero3", "fsdp"):
+    for strategy in ("ddp", "zero3"):
         step, check = spawn(partial(seconds_of_checks, strategy), 2)
         print(f"{strategy} on 2: a check every 100 steps costs {check / step / 100:.2%}", flush=True)
 

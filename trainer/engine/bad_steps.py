@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trainer.backend.base import Backend
@@ -45,7 +46,8 @@ class BadSteps:
     def settle(self) -> None:
         """Reads the verdicts that were left on the device."""
         unread, self._unread = self._unread, []
-        for step, is_bad, losses in unread:
+        flags = torch.stack([flag for _, flag, _ in unread]).tolist() if unread else []
+        for (step, _, losses), is_bad in zip(unread, flags, strict=True):
             if is_bad:
                 self._note(step, losses)
 
