@@ -84,14 +84,14 @@ class Sweep:
             config = self._config(values)
             # Trials are compared after the same number of samples.
             batch = 1 if config.train.batch_size == "auto" else config.train.batch_size
-            pruning = [_Pruning(asked, *watched, batch)] if watched and not config.data.folds else []
+            pruning: list[Any] = [_Pruning(asked, *watched, batch)] if watched and not config.data.folds else []
             yield (trial := self._tried(f"{number} of {trials}", f"trial-{number:03}", values, pruning))
             if not (score := trial.listed.score) or score.value is None:
                 study.tell(asked, state=optuna.trial.TrialState.PRUNED)  # the sampler then counts it among the worst
                 continue
             watched = score.metric, (sign := 1 if score.mode == "max" else -1)
-            for step, value in trial.curve.items():
-                asked.report(sign * value, step * batch)
+            for step, reached in trial.curve.items():
+                asked.report(sign * reached, step * batch)
             if trial.listed.state == "stopped early" and not (
                 config.train.patience_epochs or config.train.patience_steps
             ):
