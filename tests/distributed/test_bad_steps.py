@@ -1,5 +1,6 @@
 """Steps that are skipped, against a plain loop and against the checkpoint before them."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -136,3 +137,16 @@ def test_a_spike_is_skipped_alike_on_any_layout_and_after_a_resume(layout):
     resumed = run(layout, *settings, outlier, name=cut_at(22, one, "cut"))
     assert blamed(one) == blamed(resumed) == [(30, "spike", [])] and difference(one, resumed) < 1e-5
     assert [row["step"] for row in rows(one) if row["train/loss"] is None] == [30]
+
+
+def test_a_run_that_is_stopped_as_it_diverges_is_no_success():
+    class Stop:
+        def on_step(self, run):
+            if math.isnan(run.metrics["train/loss"]):
+                run.stop()
+
+    with pytest.raises(trainer.RunError, match=r"stopped early.*not finite"):
+        trainer.fit(
+            flawed.CONFIG, "optim.name=sgd", "optim.lr=1e12", "log.every_steps=1", "run.dir=run", callbacks=[Stop()]
+        )
+    assert not Path("run/summary.json").exists()

@@ -21,7 +21,7 @@ _MOST_VALUES = 1 << 23  # that are mapped at a time
 
 
 def can_lower() -> bool:
-    """With AVX-512, PyTorch's own convolutions are twice as fast, and the maps are not."""
+    """The gain has been measured only with AVX2 and MKL."""
     return torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.mkl.is_available()
 
 

@@ -97,6 +97,8 @@ def check_that_it_trained(backend: Backend, progress: Progress) -> None:
         raise RunError(
             f"All {progress.step} steps were skipped, so nothing was trained. Mend the samples that are named above."
         )
+    if progress.skipped and progress.skipped[-1].is_general and progress.skipped[-1].step == progress.step:
+        raise not_finite("The run has stopped early, and its loss or gradient is", progress.step)
     if progress.empty_steps + len(progress.skipped) == progress.step:
         raise RunError(
             f"The loss had no term in any of the {progress.step} steps, so nothing was trained. "
