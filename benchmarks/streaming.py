@@ -2,7 +2,7 @@
 
 Usage: .ci/with-s3-server python benchmarks/streaming.py PHOTOS [--only transport,streamed,...] [--rounds 3]
 It takes those of the JPEGs in PHOTOS that have ImageNet's size, and needs the `bench` extra, DALI and curl.
-docs/streaming.md has the method.
+benchmarks/README.md has the method.
 """
 
 import argparse

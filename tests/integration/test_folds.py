@@ -208,7 +208,7 @@ def test_embeddings_are_what_the_head_gets(root):
 
 def test_the_competition_tutorial(tmp_path):
     truth = write_table_set(tmp_path / "download", "multiclass", 100)
-    commands = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/competition.md").read_text(), re.DOTALL)[:3]
+    commands = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)[-3:]
     offline = ["model.name=convnet", "model.pretrained=false", "train.epochs=3", "augment.policy=none"]
     for command in commands:
         line, _, target = command.replace("\\\n", "").partition(" > ")

@@ -26,7 +26,7 @@ def peak_bytes_of_a_step(model, inputs):
 @pytest.mark.parametrize(("name", "megabytes"), [("resnet18", 300), ("mobilenet_v2", 200)])
 def test_a_step_at_the_chosen_size_fits_and_fills_over_half_of_the_memory(name, megabytes):
     model, config = torchvision.models.get_model(name), trainer.load_config("train.batch_size=100000")
-    room, libraries = megabytes << 20, 1 << 30  # as docs/speed.md has it
+    room, libraries = megabytes << 20, 1 << 30  # as benchmarks/README.md has it
     most = batch_size.sample_limits(
         model,
         lambda count: Trial(model, torch.ones(count, 3, 64, 64)),

@@ -1,4 +1,4 @@
-"""The pack's file, which many processes fill and read at once. docs/pack.md has its format.
+"""The pack's file, which many processes fill and read at once. CONTRIBUTING.md has its format.
 
 A record is appended whole before the index points at it, so a killed writer leaves nothing half done. The disk may
 take those writes in another order. A draft therefore counts only until the machine restarts, and the pack gets its

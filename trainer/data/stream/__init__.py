@@ -1,1 +1,1 @@
-"""WebDataset tars and Parquet files that are read as they are needed. docs/streaming.md has the method."""
+"""WebDataset tars and Parquet files that are read as they are needed. docs/streaming.md describes them."""
