@@ -5,6 +5,8 @@ import io
 import json
 import math
 import random
+import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -77,6 +79,23 @@ def test_a_lora_run_learns_to_answer_and_stop_and_its_exports_generate_what_pred
     assert not Path("out/adapter_config.json").exists()
     assert generated(load("out"), "out") + "\n" == said == printed("predict", "./out", PROMPT[0]["content"])
     assert "which no export wrote" in refusal("export", run, "--format", "hf", "--out", root / "tiny")
+
+
+def test_the_tutorial_and_the_readmes_example(root):
+    """The commands run as they stand, but for two steps and on a tiny model in place of the download."""
+    tutorial = (ROOT / "docs/text-tutorial.md").read_text()
+    commands = re.findall(r"^trainer (.+)", tutorial, re.MULTILINE)
+    write_rows, load_export = re.findall(r"```python\n(.+?)```", tutorial, re.DOTALL)
+    exec(write_rows, {})
+    readme = re.findall(r"^trainer (.*runs/chat.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert len(commands) >= 6 and len(readme) >= 3
+    for command in dict.fromkeys(commands + readme):
+        words = [word for word in shlex.split(command, comments=True) if not word.startswith("model.name=")]
+        if words[0] in ("data", "train") and "model.weights=" not in command:
+            words.append(f"model.name={root / 'tiny'}")
+        printed(*words, *["train.steps=2"] * (words[0] == "train"))
+    exec(load_export, names := {})
+    assert isinstance(names["model"], transformers.LlamaForCausalLM)
 
 
 def test_a_lora_run_holds_no_copy_of_its_base_and_resumes_from_it(root, tuned):
