@@ -28,8 +28,7 @@ class RunFolder:
         self.store.remove(SUMMARY)
         self.store.write(RECORD, record)
         self.store.write(CONFIG, to_yaml(config).encode())
-        lines = (self.store.read(METRICS) or b"").splitlines()
-        self.store.write(METRICS, b"".join(line + b"\n" for line in lines if _step_of(line) <= step))
+        self.store.write(METRICS, b"".join(_as_line(row) for row in self.read_metrics() if row["step"] <= step))
 
     def write_json(self, name: str, content: Any) -> None:
         self.write_side_file(name, _as_json(content) if content else None)
@@ -47,7 +46,16 @@ class RunFolder:
         return True
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
-        self.store.append(METRICS, json.dumps(_strict(row)).encode() + b"\n")
+        self.store.append(METRICS, _as_line(row))
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Returns the log's rows in order, without the half line that a kill may leave. Each has a step."""
+        rows = []
+        for line in (self.store.read(METRICS) or b"").splitlines():
+            with suppress(ValueError):
+                if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+                    rows.append(row)
+        return rows
 
     def flush_metrics(self) -> None:
         self.store.flush(METRICS)
@@ -88,11 +96,8 @@ def _as_json(content: Any) -> bytes:
     return json.dumps(content, indent=1).encode() + b"\n"
 
 
-def _step_of(line: bytes) -> float:
-    try:
-        return json.loads(line)["step"]
-    except (ValueError, KeyError, TypeError):  # the half line that a kill leaves
-        return math.inf
+def _as_line(row: Mapping[str, Any]) -> bytes:
+    return json.dumps(_strict(row)).encode() + b"\n"
 
 
 def _strict(values: Mapping[str, Any]) -> dict[str, Any]:

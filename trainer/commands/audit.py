@@ -1,10 +1,9 @@
 """`trainer audit`: the steps between a run's checkpoints, computed again and compared. It writes nothing to the run."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,8 +17,9 @@ from trainer.backend.digests import differing_names
 from trainer.backend.shards import Key, ShardCopies
 from trainer.backend.torch_flags import torch_flags
 from trainer.checkpoint.format import EMA, MODEL, OPTIMIZER, Manifest, Progress
-from trainer.checkpoint.ownership import MANIFEST, METRICS, SUMMARY, WEIGHTS
+from trainer.checkpoint.ownership import MANIFEST, SUMMARY, WEIGHTS
 from trainer.checkpoint.resume import changed_numerics, differences
+from trainer.checkpoint.run_folder import RunFolder
 from trainer.checkpoint.sources import read_weights
 from trainer.checkpoint.state import copy_state, load_objects, load_training_state, load_weights, stored_tensors
 from trainer.checkpoint.store import CheckpointStore, folder_of
@@ -71,13 +71,9 @@ def audit(config: Config, location: str, given: Collection[str], first_step: int
 
 
 def _read(store: Store) -> tuple[list[Manifest], dict[int, str]]:
-    steps, digests = CheckpointStore(store).complete_steps(), {}
-    if not steps:
+    if not (steps := CheckpointStore(store).complete_steps()):
         raise UserError(f"{store.location} has no checkpoint, so there is nothing to compare with.")
-    for line in (store.read(METRICS) or b"").splitlines():
-        with suppress(ValueError, KeyError):
-            row = json.loads(line)
-            digests[row["step"]] = row[DIGEST]
+    digests = {row["step"]: row[DIGEST] for row in RunFolder(store).read_metrics() if DIGEST in row}
     return [Manifest.read(store, f"{folder_of(step)}/{MANIFEST}") for step in steps], digests
 
 
