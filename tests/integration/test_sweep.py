@@ -19,12 +19,19 @@ def sweep(*words, folder="sweep"):
 
 def test_a_grid_has_ordinary_runs_and_its_best_goes_by_validation():
     found = sweep("--grid", "optim.lr=1e-4, 0.1,1e30", "--grid", "optim.momentum=0.5")
-    assert [one["state"] for one in found["trials"]] == ["finished", "finished", "diverged"]
+    assert [one["state"] for one in found["trials"]] == ["finished", "finished", "failed"]
+    assert "has diverged" in found["trials"][2]["cause"]
     assert found["best"] == found["trials"][1]["run"] and Path(found["best"]).parent == Path("sweep")
     plain = trainer.fit(BASE, "optim.lr=0.1", "optim.momentum=0.5", "run.dir=plain")
     assert difference(found["best"], plain.dir) == 0 and found["trials"][1]["score"] == plain.summary["val_top1"]
     assert trainer.load_config(f"{found['best']}/config.yaml").log.wandb.group == "sweep"
     assert sweep("--grid", "optim.momentum=0.5", "--grid", "optim.lr=0.1")["best"] == found["best"]
+
+
+def test_a_trial_that_passes_the_limit_of_bad_steps_is_not_said_to_have_diverged():
+    words = "optim.lr=1e30", "run.dir=sweep", "--grid", "train.max_bad_steps=0"
+    status, output, _ = in_this_process("sweep", *BASE, *words)
+    assert status == 1 and "more than train.max_bad_steps=0 allows" in output and "diverged" not in output
 
 
 def test_trials_with_other_validation_data_have_no_best():

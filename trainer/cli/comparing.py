@@ -9,7 +9,8 @@ from trainer.cli.options import AsJson, Layers
 from trainer.commands.sweep_space import MOST_TRIALS, parsed
 from trainer.distributed.launch.placement import placement
 from trainer.errors import RunError, UserError
-from trainer.utils import printable
+from trainer.utils import log, printable
+from trainer.utils.shell import path_argument, trainer_command
 
 _TRIALS = 20
 
@@ -59,5 +60,9 @@ def sweep(
         verdict = f"\n\n{printable(verdict)}"
     if placement().rank == 0:
         print(json.dumps(found) if as_json else runs_as_text(found["trials"]) + verdict * has_scores, flush=True)
+        if has_scores:
+            log.info(f"To see their curves together, run: {trainer_command('report', path_argument(own.folder))}")
     if not has_scores:
-        raise RunError("Every trial has diverged. Try lower learning rates.")
+        raise RunError(
+            "No trial has a finite score. Mend the causes that are given above, or try lower learning rates."
+        )

@@ -9,7 +9,6 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -18,8 +17,9 @@ from pathlib import PurePath
 from typing import Any
 
 from trainer.api import on_every_process, run_for_summary
-from trainer.checkpoint.ownership import FOLDS, METRICS, RECORD
-from trainer.commands.runs import Listed
+from trainer.checkpoint.ownership import FOLDS, RECORD
+from trainer.checkpoint.run_folder import RunFolder
+from trainer.commands.runs import Listed, ranked
 from trainer.commands.sweep_space import MOST_TRIALS, Range
 from trainer.config import Config
 from trainer.distributed.launch.settings import follow_launcher
@@ -28,10 +28,13 @@ from trainer.engine.folder_name import default_folder
 from trainer.errors import NotFiniteError, UserError
 from trainer.redaction import redacted
 from trainer.storage import open_store
+from trainer.tracking.conclusion import without_conclusions
 from trainer.utils import log
 from trainer.utils.extras import require
 
 _TRIALS_BEFORE_PRUNING, _RANDOM_TRIALS = 3, 5
+# A trial ends so if it diverges, and also if bad samples take it past train.max_bad_steps. Its cause says which.
+_FAILED = "failed"
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ class Sweep:
         # The folder comes last, as JSON, so that it overrules the sweep's own and stays text.
         overrides += [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in own.items()]
         listed, curve = on_every_process(partial(_carry_out, callbacks=callbacks), [self._layers, overrides])
-        if listed.state != "diverged" and not listed.score:
+        if listed.state != _FAILED and not listed.score:
             raise UserError("The trials have no validation data to be compared on. Set data.val or data.holdout.")
         return Trial(folder, values, listed, curve)
 
@@ -139,30 +142,26 @@ class _Pruning:
 
 def _carry_out(config: Config, callbacks: Sequence[Any]) -> tuple[Listed, dict[int, float]]:
     try:
-        run_for_summary(config, callbacks)
+        with without_conclusions():
+            run_for_summary(config, callbacks)
     except NotFiniteError as error:
         log.warning(f"The trial has failed, and the sweep goes on. {error}")
-        return Listed("diverged"), {}
+        return Listed(_FAILED, cause=str(error)), {}
     return join(config.backend).on_main(partial(_results, config))
 
 
 def _results(config: Config) -> tuple[Listed, dict[int, float]]:
     store = open_store(str(config.run.dir), config.run.retry_seconds)
-    listed, curve = Listed.read(store), {}
-    for line in (store.read(METRICS) or b"").splitlines():
-        with suppress(ValueError):
-            if listed.score and (value := (row := json.loads(line)).get(listed.score.metric)) is not None:
-                curve[row["step"]] = value
-    return listed, curve
+    if not (score := (listed := Listed.read(store)).score):
+        return listed, {}
+    rows = RunFolder(store).read_metrics()
+    return listed, {row["step"]: row[score.metric] for row in rows if row.get(score.metric) is not None}
 
 
 def outcome(folder: str, trials: Sequence[Trial]) -> dict[str, Any]:
     """The best is chosen by validation alone, and only among trials that are scored alike."""
-    scored = {one.folder: score for one in trials if (score := one.listed.score) and score.value is not None}
-    kinds = {(one.listed.validation, scored[one.folder][:2]) for one in trials if one.folder in scored}
-    ranks = {name: (one.value or 0) * (1 if one.mode == "max" else -1) for name, one in scored.items()}
     return {
         "folder": folder,
         "trials": [{"run": one.folder, **one.listed.facts(), "keys": redacted(dict(one.values))} for one in trials],
-        "best": max(ranks, key=ranks.__getitem__) if len(kinds) == 1 else None,
+        "best": next(iter(ranked({one.folder: one.listed for one in trials})), None),
     }

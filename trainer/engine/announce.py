@@ -4,12 +4,13 @@ from trainer.config import Config
 from trainer.config.plan import idle_share
 from trainer.config.schema import ModelConfig
 from trainer.engine.resolve import RunSpec
+from trainer.tracking.choices import Choices
 from trainer.utils import log, some_of
 
 _LEAST_STEPS_FOR_THE_DEFAULTS = 1000
 
 
-def announce(spec: RunSpec, saving: bool = True) -> None:
+def announce(spec: RunSpec, saving: bool = True, choices: Choices | None = None) -> None:
     data, plan, layout, count = spec.data, spec.plan, spec.layout, spec.world.processes
     validated = sum(map(len, data.val_sets.values()))
     classes = f", {len(data.classes)} classes" if data.classes else ""
@@ -31,6 +32,9 @@ def announce(spec: RunSpec, saving: bool = True) -> None:
     if tokens := spec.config.train.batch_tokens:
         size = f"up to {tokens:,} tokens, in {plan.micro_batches} passes"
     log.info(f"run: {plan.steps:,} steps of {size}{shared}{folder}")
+    if choices:
+        sentences = [f"{start} {', '.join(settings)}." for start, settings in choices.groups().items()]
+        log.info("\n".join(sentences) + " To change one, add it to the command with another value.")
     if saving and plan.steps < _LEAST_STEPS_FOR_THE_DEFAULTS and _has_bare_defaults(spec.config):
         log.warning(
             f"The default model starts from random weights, and under {_LEAST_STEPS_FOR_THE_DEFAULTS:,} "

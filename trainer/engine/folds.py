@@ -18,15 +18,16 @@ from trainer.distributed.world import explaining_lost_peers, join
 from trainer.engine.callbacks import checked_callbacks
 from trainer.engine.data import fold_names_of
 from trainer.engine.objects import Result, UserObjects
-from trainer.engine.results import write_report
+from trainer.engine.results import report_and_conclude
 from trainer.engine.run import run
 from trainer.errors import UserError
 from trainer.modality import load_modality
 from trainer.storage import open_store
 from trainer.tasks.named_metrics import compute_metric, metric_names
 from trainer.tasks.scored import Scored
+from trainer.tracking.conclusion import without_conclusions
 from trainer.tracking.console import format_metrics
-from trainer.tracking.html.from_folder import read_validation
+from trainer.tracking.logged_run import read_validation
 from trainer.utils import first_line, log
 from trainer.utils.signals import StopRequest
 
@@ -51,7 +52,8 @@ def run_folds(config: Config, objects: UserObjects, stop: StopRequest, model_eve
             for callback, state in zip(stateful, deepcopy(first_states), strict=True):
                 callback.load_state_dict(state)
             fresh = _copies(objects, stateful) if number < len(names) else objects
-            result = run(own, fresh, stop, model_everywhere)
+            with without_conclusions():
+                result = run(own, fresh, stop, model_everywhere)
             summaries[name] = result.summary
             world.on_main(partial(_note_fold, folder, names, _entry(name, result.summary)))
         summary = world.on_main(partial(_write_results, folder, config, summaries))
@@ -105,9 +107,8 @@ def _write_results(folder: RunFolder, config: Config, summaries: dict[str, dict[
     }
     for name in metric_names(config.eval.metrics, kind):
         metrics[f"val_{name}"] = compute_metric(name, kind, scored.labels, scored.scores)
-    log.info(
-        f"out of fold, on {samples:,} {load_modality(config.data.modality).noun}  {format_metrics(metrics, 'val_')}"
-    )
+    scores = format_metrics(metrics, "val_", first["classes"])
+    log.info(f"out of fold, on {samples:,} {load_modality(config.data.modality).noun}  {scores}")
     summary = {
         "steps": sum(one["steps"] for one in summaries.values()),
         "stopped_early": any(one["stopped_early"] for one in summaries.values()),
@@ -120,15 +121,14 @@ def _write_results(folder: RunFolder, config: Config, summaries: dict[str, dict[
         return summary
     folder.store.write(OUT_OF_FOLD, scored.table([name for name, part in parts.items() for _ in part.names]))
     summary = folder.write_summary(summary)
-    if config.log.report:
-        # The highest losses of all are among the highest of their folds.
-        shown = {one.name: one for fold in folds.values() if (own := read_validation(fold)) for one in own.mistakes}
+    # The highest losses of all are among the highest of their folds.
+    shown = {one.name: one for fold in folds.values() if (own := read_validation(fold)) for one in own.mistakes}
 
-        def of_sample(field: str, index: int) -> str:
-            return getattr(shown.get(scored.names[index]), field, "")
+    def of_sample(field: str, index: int) -> str:
+        return getattr(shown.get(scored.names[index]), field, "")
 
-        validation = scored.summary(summary["steps"], partial(of_sample, "picture"), partial(of_sample, "text"))
-        write_report(folder, flattened(config), validation)
+    validation = scored.summary(summary["steps"], partial(of_sample, "picture"), partial(of_sample, "text"))
+    report_and_conclude(folder, flattened(config), validation)
     return summary
 
 

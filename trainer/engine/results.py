@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -20,9 +20,10 @@ from trainer.models.spectral_norm import fitted_vectors
 from trainer.models.state import own_tensors, state_tensors
 from trainer.redaction import redacted
 from trainer.tasks.predictions import Predictions
+from trainer.tracking.conclusion import conclude
 from trainer.tracking.console import format_metrics
-from trainer.tracking.html.from_folder import read_runs
 from trainer.tracking.html.page import render
+from trainer.tracking.logged_run import read_run
 from trainer.tracking.validation import Answer, Validation
 from trainer.utils import log
 
@@ -73,14 +74,18 @@ def write_results(folder: RunFolder, spec: RunSpec, outcome: Outcome, built_here
     return folder.write_summary(outcome.logged | own_fields | _summarise(spec, outcome) | {"weights_sha256": digest})
 
 
-def write_report(folder: RunFolder, config: Mapping[str, Any], validation: Validation | None) -> None:
-    """The run is whole without it, so a failure is no more than a warning."""
+def report_and_conclude(folder: RunFolder, config: Mapping[str, Any], validation: Validation | None) -> None:
+    """Writes the report, and says how the run went. The run is whole without them, so a failure is only a warning."""
+    run = page = None
     try:
-        folder.write_json(VALIDATION, validation.model_dump() if validation else None)
-        if folder.write_side_file(REPORT, render(read_runs(folder, config))):
-            log.info(f"report: {folder.store.locate(REPORT)}")
+        run = replace(read_run(folder, config), validation=validation)
+        if config["log.report"]:
+            folder.write_json(VALIDATION, validation.model_dump() if validation else None)
+            page = folder.store.locate(REPORT) if folder.write_side_file(REPORT, render(run)) else None
     except TrainerError as error:
         log.warning(f"The run is finished, but has no report. {error} `trainer report --out` writes one elsewhere.")
+    if run:
+        conclude(run, page)
 
 
 def _announce(spec: RunSpec, outcome: Outcome, own_fields: dict[str, Any]) -> None:
@@ -92,7 +97,7 @@ def _announce(spec: RunSpec, outcome: Outcome, own_fields: dict[str, Any]) -> No
     if progress.skipped:
         log.warning(f"{len(progress.skipped):,} of the {progress.step:,} steps were skipped. The summary lists them.")
     for prefix, title in (("test/", "test"), ("test_ema/", "test with EMA")):
-        if scores := format_metrics(outcome.test_metrics, prefix):
+        if scores := format_metrics(outcome.test_metrics, prefix, spec.data.classes):
             log.info(f"{title}  {scores}")
     for name, value in own_fields.items():
         log.info(f"{name}: {json.dumps(value)}")

@@ -35,6 +35,7 @@ from trainer.distributed.nodes import on_each_node
 from trainer.distributed.world import World, explaining_lost_peers, join
 from trainer.engine.announce import announce
 from trainer.engine.callbacks import Callbacks
+from trainer.engine.choices import choices_of
 from trainer.engine.control import RunControl
 from trainer.engine.early_stopping import has_ended
 from trainer.engine.evaluate import validate
@@ -42,7 +43,7 @@ from trainer.engine.loop import train
 from trainer.engine.meter import check_that_it_trained
 from trainer.engine.objects import Result, UserObjects
 from trainer.engine.resolve import RunSpec, resolve_run
-from trainer.engine.results import Outcome, write_report, write_results
+from trainer.engine.results import Outcome, report_and_conclude, write_results
 from trainer.engine.saver import Saver
 from trainer.engine.unreadable import UnreadableSamples
 from trainer.errors import Stopped, TrainerError
@@ -54,6 +55,7 @@ from trainer.optim.schedulers import OwnScheduler
 from trainer.storage import open_store
 from trainer.storage.cache import release_all
 from trainer.storage.lock import locked
+from trainer.tracking.choices import CHOICES
 from trainer.tracking.console import ConsoleProgress
 from trainer.tracking.reporter import Reporter
 from trainer.tracking.trackers import Trackers, check_trackers
@@ -86,6 +88,7 @@ def run(config: Config, objects: UserObjects, stop: StopRequest, model_everywher
 def _answers(backend: Backend, spec: RunSpec) -> list[tuple[str, str]]:
     if not (spec.config.log.report and spec.task.has_answers):
         return []
+    log.info("The model answers a few prompts for the report. log.report=false does without.")
     with backend.evaluating():
         return spec.task.answers(backend.forward)
 
@@ -138,7 +141,7 @@ class _Run:
         if not (spec and seen) or stored.resume_record != seen.resume_record:
             spec = resolve_run(self.asked, self.objects, self.world, stored.resume_record)
         check_resumable(stored, spec.record, self.asked, self.store.location)
-        announce(spec)
+        announce(spec, choices=choices_of(self.asked, spec, self.objects))
         if self.world.is_main and self.store.local_path and not stored.record:
             hint_at_a_shorter_run(Path(self.store.location), spec.record)
 
@@ -177,7 +180,7 @@ class _Run:
             if resumed:
                 load_training_state(backend, self.store, resumed)
                 self._resume_objects(spec, resumed, is_unchanged=repeats and record.steps == resumed.run.steps)
-            self.world.on_main(lambda: self._begin_reporting(backend, record, progress.step, data.left_out, repeats))
+            self.world.on_main(lambda: self._begin_reporting(backend, spec, record, progress.step, repeats))
             checkpoints, callbacks = CheckpointStore(self.store), Callbacks(spec.callbacks, backend, progress)
             saver = Saver(backend, checkpoints, record, resumed, spec.monitor, self._before_commit, spec.stateful)
             unreadable = UnreadableSamples(data, self.world)
@@ -213,14 +216,13 @@ class _Run:
             del objects["scheduler"]
         load_objects(objects, self.store, resumed, self.world)
 
-    def _begin_reporting(
-        self, backend: Backend, record: RunRecord, step: int, left_out: list[dict[str, str]], repeats: bool
-    ) -> None:
+    def _begin_reporting(self, backend: Backend, spec: RunSpec, record: RunRecord, step: int, repeats: bool) -> None:
         """`repeats` says that the folder holds an earlier attempt at this very run."""
         self.folder.begin(record.encode(), backend.config, step)
-        self.folder.write_json(UNREADABLE, left_out)
+        self.folder.write_json(UNREADABLE, spec.data.left_out)
         facts = describe(self.world.device, try_deepspeed=False)
-        self.folder.write_json(ENVIRONMENT, {"seed": backend.config.seed, **facts})
+        choices = choices_of(self.asked, spec, self.objects).model_dump()
+        self.folder.write_json(ENVIRONMENT, {"seed": backend.config.seed, **facts, CHOICES: choices})
         log.info(f"machine: {headline(facts)}; seed {backend.config.seed}")
         self.stack.callback(self._flush_if_possible)
         local = Path(self.store.location) if self.store.local_path else Path(os.environ.get("WANDB_DIR", "."))
@@ -231,8 +233,8 @@ class _Run:
         if repeats:
             tracker.skip_logged_steps()
         others = Trackers(backend.config, local, step)
-        sinks = [tracker.log, others.log]
-        self.reporter = Reporter(ConsoleProgress(backend.plan, step), self.folder.append_metrics, sinks, others.close)
+        display, sinks = ConsoleProgress(backend.plan, step, spec.data), [tracker.log, others.log]
+        self.reporter = Reporter(display, self.folder.append_metrics, sinks, others.close)
         self.stack.callback(self.reporter.close)
 
     def _before_commit(self) -> None:
@@ -255,8 +257,7 @@ class _Run:
             validation = Validation(
                 step=outcome.progress.step, classes=[], confusion=[], mistakes=[], answers=outcome.answers
             )
-        if spec.config.log.report:
-            write_report(self.folder, spec.record.config, validation)
+        report_and_conclude(self.folder, spec.record.config, validation)
         if validation and outcome.predictions:
             self.tracker.log_media(validation, outcome.predictions.evenly_spaced_examples)
         if spec.config.log.wandb.artifact:

@@ -23,7 +23,7 @@ class Reporter:
 
     def advance(self, step: int) -> None:
         if self._display:
-            self._display.step = step
+            self._display.advance(step)
 
     def close(self) -> None:
         if self._display:

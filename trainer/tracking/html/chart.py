@@ -3,23 +3,27 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import median_low
 
 import numpy as np
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 480, 250, 56, 464, 10, 212
 _MOST_POINTS, _MOST_DOTS, _TICKS = 400, 30, 5
+_OUTLYING, _TOP_OF_A_CUT_CHART = 5, 1.5  # as multiples of a usual line's peak
 
 
 @dataclass(frozen=True)
 class Series:
-    run: int
+    colour: int | None
+    label: str
     style: str
     points: Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class Line:
-    run: int
+    colour: int | None
+    label: str
     style: str
     points: list[tuple[float, float]]
 
@@ -34,15 +38,26 @@ class Chart:
     lines: list[Line]
     across: list[tuple[float, str]]  # each tick's place and text
     up: list[tuple[float, str]]
+    unit: str = ""  # of the horizontal axis
+    is_cut: bool = False  # some values lie above its top
 
 
-def chart(title: str, series: Sequence[Series], text: Callable[[float], str], from_zero: bool) -> Chart | None:
+def chart(
+    title: str, series: Sequence[Series], text: Callable[[float], str], from_zero: bool, unit: str, is_loss: bool
+) -> Chart | None:
+    """`unit` names the horizontal axis. A loss that diverges is cut off, or it would flatten the others."""
     thinned = [(one, _thinned(np.array(one.points, float))) for one in series if one.points]
-    if not thinned:
+    runs = len({one.label for one, _ in thinned})
+    if runs < 2 and all(len(points) < 2 for _, points in thinned):  # a lone value is no curve
         return None
     every = np.concatenate([points for _, points in thinned])
-    steps = [step for step in _ticks(0, every[:, 0].max()) if step <= every[:, 0].max() and step == int(step)]
-    values = _ticks(min(0, every[:, 1].min()) if from_zero else every[:, 1].min(), every[:, 1].max())
+    steps = [step for step in _ticks(0, every[:, 0].max()) if step <= every[:, 0].max()]
+    steps = [step for step in steps if step == int(step) or unit != "step"]
+    highest = every[:, 1].max()
+    if is_loss and runs > 1:
+        usual = median_low(points[:, 1].max() for _, points in thinned)
+        highest = _TOP_OF_A_CUT_CHART * usual if highest > _OUTLYING * usual > 0 else highest
+    values = _ticks(min(0, every[:, 1].min()) if from_zero else every[:, 1].min(), highest)
 
     def x(step: float) -> float:
         return round(float(np.interp(step, (0, every[:, 0].max()), (LEFT, RIGHT))), 1)
@@ -50,8 +65,9 @@ def chart(title: str, series: Sequence[Series], text: Callable[[float], str], fr
     def y(value: float) -> float:
         return round(float(np.interp(value, (values[0], values[-1]), (BOTTOM, TOP))), 1)
 
-    lines = [Line(one.run, one.style, [(x(step), y(value)) for step, value in points]) for one, points in thinned]
-    return Chart(title, lines, [(x(step), f"{step:,.0f}") for step in steps], [(y(v), text(v)) for v in values])
+    lines = [Line(one.colour, one.label, one.style, [(x(at), y(value)) for at, value in own]) for one, own in thinned]
+    across, up = [(x(step), f"{step:,.10g}") for step in steps], [(y(value), text(value)) for value in values]
+    return Chart(title, lines, across, up, unit, is_cut=bool(every[:, 1].max() > max(highest, values[-1])))
 
 
 def scatter(points: Sequence[tuple[float, float]]) -> Chart:
@@ -61,7 +77,7 @@ def scatter(points: Sequence[tuple[float, float]]) -> Chart:
     def place(value: float, ends: tuple[int, int]) -> float:
         return round(float(np.interp(value, (ticks[0], ticks[-1]), ends)), 1)
 
-    dots = Line(0, "", [(place(x, (LEFT, RIGHT)), place(y, (BOTTOM, TOP))) for x, y in points])
+    dots = Line(0, "", "", [(place(x, (LEFT, RIGHT)), place(y, (BOTTOM, TOP))) for x, y in points])
     across, up = ([(place(tick, ends), f"{tick:.6g}") for tick in ticks] for ends in ((LEFT, RIGHT), (BOTTOM, TOP)))
     return Chart("", [dots], across, up)
 
