@@ -86,6 +86,8 @@ FALLING = [2.0, 1.0, 0.5, 0.2]
         ),
         ({"val/loss": [2, 1.9], "val/top1": [0.8, 0.85], "val/samples": [20, 20]}, "no clear change", "longer"),
         ({"val/loss": [2, 1], "val/top1": [0.8, 0.85], "val/samples": [20, 20]}, "improving: val/loss", "top1"),
+        ({"val/loss": [2, 1]}, "1 at step 20. A longer run", "still"),
+        ({"val/loss": [2, 0.1, 0.002, 0.003]}, "no clear change", "worse"),
         ({"train/loss": FALLING}, "training loss fell from 2 at step 10 to 0.2 at step 40", "is learning"),
         ({"train/loss": [2, 1.5, 2.4, 1.9]}, "no clear fall", "fell"),
         ({"train/loss": [None, 2], "val/loss": [None, float("nan")]}, "only once", "fell"),

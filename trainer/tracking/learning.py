@@ -24,12 +24,17 @@ def learning(run: LoggedRun) -> list[str]:
     """Compares the run with guessing, or else with its own start, and then says where it was heading."""
     if run.config.get("quantize.mode") == "calibration":  # it trains nothing
         return []
-    if not (verdict := _against_guessing(run) or _against_the_start(run)):
+    compared = _against_guessing(run)
+    if not (verdict := compared or _against_the_start(run)):
         return []
     if overfitting := _overfitting(run):
         return [verdict.text, overfitting]
     if verdict.has_learnt is False:
         return [verdict.text, f"Try a longer run ({_longer(run)}) or another optim.lr, and check the labels."]
+    if not compared and (metric := _watched(run)[0]) == _validation_loss(run) and len(run.curve(metric)) == 2:
+        # The verdict has given both values, and a trend would only repeat them.
+        may_go_on = verdict.has_learnt and run.summary and not run.summary.get("stopped_early")
+        return [verdict.text, *[f"A longer run may do better ({_longer(run)})."] * bool(may_go_on)]
     return [verdict.text, *filter(None, [_trend(run)])]
 
 
@@ -82,7 +87,8 @@ def _of_classes(validation: Validation, noun: str) -> Verdict:
 def _verdict(score: float, guessing: float, standard_error: float, found: str) -> Verdict:
     if score - guessing > _STANDARD_ERRORS * standard_error:
         return Verdict(f"The model does better than guessing: {found}", True)
-    return Verdict(f"The model does {'not clearly' if score > guessing else 'no'} better than guessing: {found}", False)
+    degree = "is not clearly" if score > guessing else "does no"
+    return Verdict(f"The model {degree} better than guessing: {found}", False)
 
 
 def _against_the_start(run: LoggedRun) -> Verdict | None:
@@ -98,7 +104,7 @@ def _against_the_start(run: LoggedRun) -> Verdict | None:
         if losses[0] - losses[-1] > _NOTABLE_SHARE * abs(losses[0]):
             return Verdict(f"The model is learning: the validation loss fell {span}.", True)
         # Most of what a fine-tuning learns may come before its first validation.
-        return Verdict(f"The validation loss went {span}.", None)
+        return Verdict(f"The validation loss went {span}, which is no clear fall.", None)
     unseen = "One validation shows no trend, and a lower eval.every_steps gives more."
     unseen = unseen if run.curve(key) else "No validation loss shows whether that holds for new data."
     third = math.ceil(len(losses) / 3)
@@ -151,7 +157,7 @@ def _trend(run: LoggedRun) -> str | None:
         return None
     last = max(scores)
     since = max((step for step in scores if step <= last * (1 - _LAST_PART)), default=min(scores))
-    gain, noise = sign * (scores[last] - scores[since]), _noise(run, metric, scores[last])
+    gain, noise = sign * (scores[last] - scores[since]), _noise(run, metric)
     change = _change(metric, scores, since, last)
     if gain < -noise:
         return f"It got worse towards the end: {change}."
@@ -173,12 +179,13 @@ def _change(metric: str, values: Mapping[int, float], first: int, last: int) -> 
     return f"{metric} was {before} at step {first:,} and {after} at step {last:,}"
 
 
-def _noise(run: LoggedRun, metric: str, value: float) -> float:
+def _noise(run: LoggedRun, metric: str) -> float:
     """Returns the change in a metric that is too small to speak of."""
+    *_, value = values = list(run.curve(metric).values())
     start, _, name = metric.rpartition("/")
     samples = run.curve(f"{start.replace('val_ema', 'val', 1)}/samples")
     if name != "top1" or not (0 <= value <= 1 and samples):
-        return _NOTABLE_SHARE * abs(value)
+        return _NOTABLE_SHARE * max(abs(value), max(values) - min(values))
     count = max(1, *samples.values())
     return max(math.sqrt(value * (1 - value) / count), 1.5 / count, _LEAST_GAIN_IN_ACCURACY)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 480, 250, 56, 464, 10, 212
 _MOST_POINTS, _MOST_DOTS, _TICKS = 400, 30, 5
-_OUTLYING, _TOP_OF_A_CUT_CHART = 5, 1.5  # as multiples of a usual line's peak
+_OUTLYING, _TOP_OF_A_CUT_CHART = 10, 1.5  # as multiples of a usual line's peak
 
 
 @dataclass(frozen=True)
