@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/speed.py FASHION_MNIST PHOTOS [--only mlp,resnet,...] [--rounds 3] [--length N]
 PHOTOS is any folder with JPEG photos, which are copied until there are enough. It needs the `bench` extra, takes a
-GPU if there is one, and should have the machine to itself. docs/speed.md has the method.
+GPU if there is one, and should have the machine to itself. benchmarks/README.md has the method.
 """
 
 import argparse
@@ -138,6 +138,14 @@ def input_bound(bench: Bench) -> None:
     table("The trainer's later epochs", apart)
 
 
+def one_epoch(bench: Bench) -> None:
+    work = Work("glance", bench.photos(EPOCH), 224, 64, EPOCH, EPOCH)
+    entries = bench.with_best_workers(["plain"], work, replace(work, steps=32, mark_every=8), "cpu_rate")
+    runs = bench.race({"trainer": (product, work), **entries})
+    rates = table("Input-bound, a run of one epoch, for each CPU second", runs, "cpu_rate")
+    bench.judge("One epoch for each CPU second, against ImageFolder", rates["trainer"] / rates["plain"], 2)
+
+
 def two_processes(bench: Bench) -> None:
     if torch.cuda.device_count() == 1:
         print("\nTwo processes need two GPUs, and are left out.")
@@ -211,7 +219,7 @@ def time_starts(bench: Bench, cases: dict[str, Callable[[], float]]) -> None:
             bench.judge(f"First step on {name}, against the imports", ratio, 1.5, at_most=True)
 
 
-PARTS = {part.__name__: part for part in (mlp, resnet, input_bound, two_processes, start, more_images)}
+PARTS = {part.__name__: part for part in (mlp, resnet, input_bound, one_epoch, two_processes, start, more_images)}
 
 
 def prepare_environment() -> None:

@@ -15,6 +15,7 @@ from trainer.distributed.launch.placement import placement
 from trainer.distributed.launch.settings import follow_launcher, process_count
 from trainer.engine.folder_name import default_folder
 from trainer.engine.objects import Result, UserObjects
+from trainer.engine.recipe import with_recipe
 from trainer.errors import UserError
 from trainer.utils.imports import without_collecting
 from trainer.utils.signals import StopRequest, handling
@@ -75,7 +76,9 @@ def fit(
     objects = UserObjects(
         model, train_data, val_data, loss, metrics, collate, count, optimizer, scheduler, callbacks, step, batch_loss
     )
-    settled, processes = _settle(follow_launcher(config, *overrides, script=sys.argv[1:]), objects)
+    has_own_way = any(one is not None for one in (model, train_data, loss, optimizer, step))
+    load = follow_launcher if has_own_way else with_recipe
+    settled, processes = _settle(load(config, *overrides, script=sys.argv[1:]), objects)
     if processes == 1:
         return _run(settled, objects, model_everywhere=True)
     from trainer.distributed.launch.spawn import spawn
@@ -180,7 +183,7 @@ def load(
 
 def on_every_process(work: Callable[[Config], T], config: ConfigLike, trains: bool = True) -> T:
     """Starts the processes that the config asks for, unless a launcher has. Gives the first one's result."""
-    settled = follow_launcher(config)
+    settled = with_recipe(config) if trains else follow_launcher(config)
     settled, processes = _settle(settled, UserObjects()) if trains else (settled, _left_to_start(settled))
     if processes == 1:
         return work(settled)

@@ -4,7 +4,7 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -35,6 +35,12 @@ _BUILT_IN = {"images": "trainer.vision.modality:Images", "text": "trainer.text.m
 
 # Checking data leaves no trace. Training may fill caches, and scoring reads samples as a trained model has seen them.
 Purpose: TypeAlias = Literal["checking", "training", "scoring"]
+
+
+class Recipe(NamedTuple):
+    name: str  # of a shipped config
+    reason: str  # follows "because"
+    other: str  # the one to try next
 
 
 class Preprocessor(Protocol):
@@ -87,6 +93,10 @@ class Modality(ABC):
 
     def trained_model(self, weights: Weights, named: ModelConfig | None) -> nn.Module | None:
         """Returns the module with these weights in it, unless `build_model` is to make it."""
+        return None
+
+    def recipe(self, config: Config) -> Recipe | None:
+        """Looks at the data of a command that names no model, and returns the recipe that suits it."""
         return None
 
     def settled(self, config: Config, model: Any, earlier: RunRecord | None, world: World) -> dict[str, Any]:

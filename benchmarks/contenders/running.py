@@ -29,6 +29,12 @@ class Run:
     marks: list[float]
     private_bytes: int  # at the peak, over all its processes and workers
     device_bytes: int
+    cpu_seconds: float  # of the first process and all that it started, from the end of the imports
+
+    @property
+    def cpu_rate(self) -> float:
+        """Images for each CPU second."""
+        return self.work.batch * self.work.steps / self.cpu_seconds
 
     @property
     def first_rate(self) -> float:
@@ -58,8 +64,8 @@ def run(contender: Contender, work: Work, scratch: Path, processes: int = 1) -> 
             for member in members:
                 member.kill()
             raise SystemExit(f"{contender} failed.")
-    began, marks, device_bytes = results.get()
-    return Run(work, began, marks, peak, device_bytes)
+    began, marks, device_bytes, cpu_seconds = results.get()
+    return Run(work, began, marks, peak, device_bytes, cpu_seconds)
 
 
 def _serve(contender: Contender, work: Work, folder: str, place: dict[str, Any], results: Any) -> None:
@@ -71,9 +77,19 @@ def _serve(contender: Contender, work: Work, folder: str, place: dict[str, Any],
         torch.set_num_threads(max(1, usable_cores() // place["WORLD_SIZE"]))
         if torch.cuda.is_available():
             torch.cuda.set_device(place["RANK"])
-    began, marks = time.time(), contender(work)
+    used, began, marks = _cpu_seconds(), time.time(), contender(work)
     if not place.get("RANK"):
-        results.put((began, marks, torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0))
+        device_bytes = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
+        results.put((began, marks, device_bytes, _cpu_seconds() - used))
+
+
+def _cpu_seconds() -> float:
+    """A process's first four times are its own, and those of its children that have ended."""
+    total = 0.0
+    for process in (root := psutil.Process(), *root.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def _private_bytes(pid: int | None) -> int:

@@ -146,7 +146,7 @@ def test_the_tutorial(monkeypatch):
             status, output, errors = in_this_process(*shlex.split(words, comments=True))
         assert status == 0, errors
         if words.startswith("export"):
-            assert "20 of 20 convolutions run in int8" in output
+            assert "1 of 1 convolutions run in int8" in output
     assert len(commands) >= 6
     shutil.copy(next(Path("new-photos").iterdir()), "photo.jpg")
     [script], found = re.findall(r"```python\n(.+?)```", text, re.DOTALL), {}

@@ -1,8 +1,10 @@
 """timm's models, pretrained weights, stems, freezing, the backbone's rate, and distillation."""
 
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -16,10 +18,15 @@ from support.images import write_folders
 from support.nets import Net
 from support.runs import config_for, difference, fit_all, weights
 from trainer import UserError, load_config
+from trainer.config.images import AugmentConfig
 from trainer.config.schema import ModelConfig
 from trainer.data import Request
+from trainer.distributed.world import alone
+from trainer.engine.objects import UserObjects
+from trainer.engine.resolve import resolve_run
 from trainer.vision.models import build_model, input_defaults
 from trainer.vision.module import prepare_images
+from trainer.vision.transforms.policy import Policy
 
 ONE_STEP = ["train.steps=1", "train.micro_batch_size=16", "schedule.warmup_steps=0", "optim.weight_decay=0"]
 
@@ -59,6 +66,41 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(published, pictures)
     trained = weights(trainer.fit("finetune", settings, "model.freeze=[conv1,bn1,'layer[12]']").dir)
     kept = {name.split(".")[0] for name in start if torch.equal(start[name], trained[name])}
     assert kept == {"conv1", "bn1", "layer1", "layer2"}
+
+
+def test_finetune_follows_the_length_and_the_size_of_the_weights(published, pictures, tmp_path):
+    larger = shutil.copytree(published, tmp_path / "larger")
+    save_file({name: 4 * value for name, value in weights(published).items()}, larger / "model.safetensors")
+
+    def resolved(folder, length):
+        config = load_config("finetune", f"data.source={pictures}", f"model.name=timm/local-dir:{folder}", length)
+        return resolve_run(config, UserObjects(), alone())
+
+    short, long = resolved(published, "train.epochs=5"), resolved(published, "train.steps=480")
+    assert short.config.optim.backbone_lr == pytest.approx(2 * long.config.optim.backbone_lr, rel=0.1)
+    scaled = resolved(larger, "train.epochs=5").config.optim.backbone_lr
+    assert scaled == pytest.approx(4 * short.config.optim.backbone_lr, rel=0.1)
+    assert (short.config.augment.policy_share, long.config.augment.policy_share) == (0, 1)
+    assert (short.plan.warmup_steps, long.plan.warmup_steps) == (6, 96)
+    assert 0 < short.model.fc.weight.abs().max() < 1e-3
+    assert load_config("finetune", "augment.policy=randaugment").augment.policy_share is None
+
+
+def test_a_finetune_run_that_grows_keeps_what_its_first_length_chose(published, pictures):
+    settings = "finetune", f"data.source={pictures}", f"model.name=timm/local-dir:{published}", "run.dir=run"
+    first, grown = (trainer.fit(settings, f"train.epochs={epochs}") for epochs in (1, 6))
+    assert grown.summary["steps"] == 36
+    assert (grown.config.optim, grown.config.augment) == (first.config.optim, first.config.augment)
+
+
+def test_a_share_of_the_images_gets_the_policy():
+    images = torch.randint(0, 256, (400, 8, 8, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+    def changed(share):
+        policy = Policy(AugmentConfig(policy="trivialaugment", policy_share=share), 0)
+        return (policy(images, 0, np.arange(400)) != images).flatten(1).any(1).float().mean().item()
+
+    assert changed(0.25) == pytest.approx(changed(None) / 4, abs=0.06)
 
 
 def test_the_backbone_has_a_lr_of_its_own(pictures):

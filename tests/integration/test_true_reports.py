@@ -66,8 +66,8 @@ def test_the_log_names_the_augmentation_and_the_config_names_no_model_that_was_n
 
 def test_finetuning_flips_small_photos():
     pretrained = InputDefaults(size=224, statistics=([0.5] * 3, [0.2] * 3))
-    assert resolve_augment(trainer.load_config("finetune").augment, True, pretrained).flip
-    assert not resolve_augment(AugmentConfig(), True, InputDefaults()).flip
+    assert resolve_augment(trainer.load_config("finetune").augment, True, pretrained, 1).flip
+    assert not resolve_augment(AugmentConfig(), True, InputDefaults(), 1).flip
 
 
 def test_the_report_says_that_the_best_weights_differ(run):

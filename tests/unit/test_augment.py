@@ -129,7 +129,7 @@ def test_alternating_flips_mirror_each_image_in_every_other_epoch(photos):
 
 def test_the_light_preset_mirrors_photos_and_never_small_images():
     small, large = (
-        resolve_augment(AugmentConfig(preset="light"), is_small, InputDefaults()) for is_small in (True, False)
+        resolve_augment(AugmentConfig(preset="light"), is_small, InputDefaults(), 1) for is_small in (True, False)
     )
     assert (small.flip, small.crop_scale, large.flip, large.pad) == (False, None, "alternate", 0)
 

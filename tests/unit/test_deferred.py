@@ -13,9 +13,10 @@ from support import text
 from support.runs import answer, difference
 from trainer import UserError
 from trainer.checkpoint import tensor_files
+from trainer.checkpoint.pretrained import find_checkpoint
 from trainer.models.placeholders import is_placeholder, load_all
 from trainer.models.state import weights_sha256
-from trainer.text.checkpoints import find_checkpoint
+from trainer.text.checkpoints import describe
 from trainer.text.encoding import Encoder
 from trainer.text.models import built
 
@@ -25,7 +26,7 @@ load = transformers.AutoModelForCausalLM.from_pretrained
 
 def deferred_model(folder, with_weights=True, **settings):
     checkpoint = find_checkpoint(folder, None, with_weights)
-    return built(Encoder(checkpoint.describe({}), None, 64, "auto"), checkpoint if with_weights else None, **settings)[
+    return built(Encoder(describe(checkpoint, {}), None, 64, "auto"), checkpoint if with_weights else None, **settings)[
         0
     ]
 

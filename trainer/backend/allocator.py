@@ -68,7 +68,7 @@ class HeapTrimmer:
 
 def _glibc() -> ctypes.CDLL | None:
     own = any(name.startswith("MALLOC_") and name.endswith("_") for name in os.environ)
-    own |= "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    own |= any(f"glibc.malloc.{name}" in os.environ.get("GLIBC_TUNABLES", "") for name in ("mmap_", "trim_"))
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not own else None
 
 

@@ -1,8 +1,7 @@
 """What the loop may ask of a backend, and the part that all backends share."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -11,10 +10,10 @@ from typing import Any, ClassVar, Self
 import torch
 from accelerate import Accelerator
 from accelerate.state import PartialState
-from accelerate.utils import GradientAccumulationPlugin, convert_to_fp32
+from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 
-from trainer.backend.accelerate_state import own_accelerate_state
+from trainer.backend.accelerate_state import checked_accelerator, own_accelerate_state
 from trainer.backend.allocator import allocator_for
 from trainer.backend.buffers import BufferCopy, StepBuffers
 from trainer.backend.compile import compiled, explaining_compiler_errors
@@ -46,8 +45,6 @@ from trainer.optim.phases import PhasedOptimizer
 from trainer.optim.state import encoded, restore
 from trainer.utils import some_of
 from trainer.utils.patching import replaced
-
-_ALREADY_IN_THE_CONFIG = ("ACCELERATE_USE_", "ACCELERATE_DEEPSPEED_", "ACCELERATE_GRADIENT_", "ACCELERATE_CONFIG_DS_")
 
 
 def _not_gathered() -> Tensor:
@@ -104,7 +101,9 @@ class Backend(ABC):
 
     def __enter__(self) -> Self:
         with self._cleanup:
-            self._cleanup.enter_context(own_accelerate_state(self._environment()))
+            self._cleanup.enter_context(
+                own_accelerate_state(self.world, self.layout, bool(self.config.backend.compile))
+            )
             self._cleanup.callback(self._modes.restore)
             if self.world.device.type == "cpu":
                 self._cleanup.enter_context(allocator_for(self.config.backend, self.model))
@@ -353,13 +352,6 @@ class Backend(ABC):
             state |= {(f"the optimizer's {key} of {name}", own.start or 0): value for key, value in kept.items()}
         return state
 
-    def frozen_checksums(self, but: Collection[str]) -> dict[str, int]:
-        """Sums this process's part of each frozen weight. A model may change one, as a momentum encoder does."""
-        frozen = self._frozen.difference(but)
-        own = {name: shard.values for name, shard in self.parameter_shards().items() if name in frozen}
-        kinds = {1: torch.int8, 2: torch.int16}
-        return {name: int(v.flatten().view(kinds.get(v.itemsize, torch.int32)).sum()) for name, v in own.items()}
-
     def copy_optimizer_state(self) -> dict[tuple[str, str], Shard]:
         """Copies like `parameter_shards`, by the parameter's name and the state's key."""
         copies = {}
@@ -411,34 +403,10 @@ class Backend(ABC):
     @abstractmethod
     def _release(self, together: bool) -> None: ...
 
-    def _environment(self) -> dict[str, str | None]:
-        """Accelerate decides by these variables before it looks at its arguments."""
-        world = self.world
-        # Both libraries take the local rank for the GPU's number.
-        local_rank = world.local_rank if world.device.index is None else world.device.index
-        place = {"RANK": world.rank, "WORLD_SIZE": world.processes, "LOCAL_RANK": local_rank}
-        return {
-            **{key: None if self.layout.strategy == "single" else str(value) for key, value in place.items()},
-            **dict.fromkeys(key for key in os.environ if key.startswith(_ALREADY_IN_THE_CONFIG)),
-            "ACCELERATE_USE_DEEPSPEED": None,
-            **({"ACCELERATE_DYNAMO_BACKEND": None} if self.config.backend.compile else {}),
-            "ACCELERATE_TORCH_DEVICE": str(world.device),
-            "OMP_NUM_THREADS": str(torch.get_num_threads()),
-            "LOCAL_WORLD_SIZE": os.environ.get("LOCAL_WORLD_SIZE"),
-            "MASTER_PORT": os.environ.get("MASTER_PORT"),
-            "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),  # never called: the processes have met
-        }
-
     def _start_plain_accelerator(self, mixed_precision: str = "no", **settings: Any) -> None:
         on_cpu = self.world.device.type == "cpu"
         expected = "NO" if self.layout.strategy == "single" else "MULTI_CPU" if on_cpu else "MULTI_GPU"
         self._start_accelerator(expected, cpu=on_cpu, mixed_precision=mixed_precision, **settings)
 
     def _start_accelerator(self, expected: str, **settings: Any) -> None:
-        accumulation = GradientAccumulationPlugin(num_steps=len(self.micro_batches))
-        self.accelerator = Accelerator(gradient_accumulation_plugin=accumulation, **settings)
-        # A wrong combination of settings makes Accelerate run something else without a word.
-        got = self.accelerator.distributed_type.value, self.accelerator.num_processes, self.accelerator.device.type
-        wanted = expected, self.world.processes, self.world.device.type
-        if got != wanted:
-            raise RunError(f"Accelerate started as {got}, not as {wanted}. Check the ACCELERATE_* variables.")
+        self.accelerator = checked_accelerator(expected, self.world, len(self.micro_batches), **settings)

@@ -1,5 +1,7 @@
 """Checksums of tensors' bits. Those of a tensor's shards add up to that of the whole, however it is cut."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,12 @@ def checksum(values: Tensor) -> Tensor:
         mixed = part.int() * 0x2C1B3C6D
         total += (mixed >> 15).bitwise_and_(low_bits).bitwise_xor_(mixed).mul_(0x297A2D39).sum()
     return total
+
+
+def frozen_checksums(backend: Backend, but: Collection[str]) -> dict[str, int]:
+    """Covers this process's part of each frozen weight. A model may change one, as a momentum encoder does."""
+    frozen = {name for name, one in backend.parameters.items() if not one.requires_grad}.difference(but)
+    return {name: int(checksum(shard.values)) for name, shard in backend.parameter_shards().items() if name in frozen}
 
 
 def digested_names(backend: Backend) -> list[str]:

@@ -10,6 +10,17 @@ from typing import Any
 
 RETIRED_KEYS = ("data.compat", "data.rules")
 
+# The shipped configs that have been retuned, as they were. The command that began a run with one still resumes it.
+EARLIER_RECIPES = {
+    "finetune": {
+        "augment": {"crop_scale": [0.35, 1.0], "policy": "trivialaugment"},
+        "model": {"name": "timm/resnet18.a1_in1k", "pretrained": True},
+        "optim": {"name": "adamw", "lr": 1e-2, "backbone_lr": 5e-4, "weight_decay": 0.05, "decay_bias_and_norm": False},
+        "schedule": {"name": "cosine", "warmup_epochs": 1},
+        "train": {"epochs": 20, "batch_size": 16, "label_smoothing": 0.1},
+    }
+}
+
 _NUMERICS_BEFORE_4 = {"backend.batchnorm": "torch", "backend.convolution": "torch"}
 _ANY_RUN_BEFORE_4 = {"run.checks": False, "checkpoint.extra_state": False, **_NUMERICS_BEFORE_4}
 _SOURCE_BEFORE_4 = {

@@ -30,6 +30,7 @@ _NOT_COMPARED = (
     *("data.mix", "data.text", "data.prompt", "data.response", "text.template"),
 )
 _OF_THE_BASE = ("model.name", "model.revision", "model.weights")  # it is compared by its digest, so that it may move
+_BY_THE_LENGTH = ("optim.backbone_lr", "augment.policy_share")  # on auto. A run that grows keeps them
 _MOST_ROUNDING = 2e-5
 
 
@@ -84,6 +85,7 @@ def inherited_settings(asked: Mapping[str, Any], record: RunRecord, processes: i
     """
     decided = [*record.automatic, *record.kept, *(("data.screen", "data.stream") if record.preprocessing else ())]
     settings = {key: record.config[key] for key in decided if asked[key] == default_of(key)}
+    settings |= {key: record.config[key] for key in _BY_THE_LENGTH if asked[key] == "auto" and key in record.config}
     for key, value in record.stands_for.items():
         if asked[key] == value and not asked["run.accept_changes"]:
             log.warning(f"The run began with {key}={record.config[key]}, and keeps it.")

@@ -9,12 +9,13 @@ import typer
 from trainer.cli.options import AsJson, Layers
 from trainer.config import load_config
 from trainer.engine.objects import with_data
+from trainer.engine.recipe import with_recipe
 from trainer.errors import UserError
 
 
 def check(layers: Layers = None, as_json: AsJson = False) -> None:
     """Read every sample, and print counts, sizes or lengths, unreadable files and duplicates."""
-    config = with_data(load_config(layers or []))
+    config = with_data(with_recipe(layers or []))
     from trainer.commands.data_check import check_data, findings_as_text
 
     found = check_data(config)
@@ -25,7 +26,7 @@ def check(layers: Layers = None, as_json: AsJson = False) -> None:
 
 def pack(layers: Layers = None) -> None:
     """Decode the images into the cache now, and print what it holds as JSON. A run would do it as it goes."""
-    config = with_data(load_config(layers or []))
+    config = with_data(with_recipe(layers or []))
     from trainer.commands.data_pack import pack_data
 
     print(json.dumps(pack_data(config)))
@@ -38,7 +39,7 @@ def show(
     split: Annotated[Literal["train", "val", "test"], typer.Option(help="Only training augments.")] = "train",
 ) -> None:
     """Show samples as the model gets them: images as a picture, and text with its trained tokens marked."""
-    config = with_data(load_config(layers or []))
+    config = with_data(with_recipe(layers or []))
     if config.data.modality == "text":
         if out:
             raise UserError("--out is for images, and rows of text are printed. Remove it.")

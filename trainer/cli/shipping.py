@@ -136,11 +136,16 @@ def export(
     from trainer.inference.settings import eval_settings
 
     if chosen == "hf":
-        from trainer.export.hf_folder import export_folder
-
         if not (trained := eval_settings(run, overrides or [], weights).trained.weights):
             raise UserError(f"{run} is an export itself. Name the run that it came from.")
-        found = export_folder(trained, out.expanduser(), merge, dtype)
+        if trained.modality == "text":
+            from trainer.export.hf_text import export_text_model
+
+            found = export_text_model(trained, out.expanduser(), merge, dtype)
+        else:
+            from trainer.export.hf_images import export_image_model
+
+            found = export_image_model(trained, out.expanduser(), dtype)
         return print(json.dumps(found) if as_json else printable(f"Wrote the {found['holds']} to {found['folder']}"))
     if own := find_factory_run(run, overrides or [], weights):
         return print(json.dumps(export_rows(own, chosen, int8, out.expanduser())))
@@ -150,10 +155,16 @@ def export(
 
 
 def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN ...", help="Several are drawn over each other.")],
-    out: Annotated[str | None, typer.Option(help="Default: report.html, in the run's folder if there is one.")] = None,
+    runs: Annotated[list[str], typer.Argument(metavar="RUN ...", help="Runs, or folders of runs such as a sweep's.")],
+    out: Annotated[str | None, typer.Option(help="Default: report.html, in the folder if just one is named.")] = None,
 ) -> None:
-    """Write one self-contained web page about some runs, and print its path."""
+    """Write one self-contained web page about a run, or one that compares several, and print its path.
+
+    \b
+    trainer report runs/flowers
+    trainer report runs/a runs/b --out both.html
+    trainer report runs
+    """
     from trainer.commands.report import write_report
 
     print(write_report(runs, out))

@@ -11,8 +11,8 @@ from trainer.api import on_every_process, run_for_summary
 from trainer.cli.options import AsJson, Layers
 from trainer.config import Config
 from trainer.distributed.launch.placement import placement
-from trainer.distributed.launch.settings import follow_launcher
 from trainer.engine.objects import with_data
+from trainer.engine.recipe import with_recipe
 from trainer.errors import RunError, UserError
 from trainer.utils import printable
 
@@ -26,7 +26,8 @@ def train(layers: Layers = None) -> None:
     \b
     trainer train digits
     trainer train digits backend/zero3 backend.processes=2
-    trainer train data.source=photos/ model.name=resnet18 train.epochs=30
+    trainer train data.source=photos/
+    trainer train data.source=photos/ model.name=microsoft/resnet-50 train.epochs=5
     """
     summary = on_every_process(run_for_summary, layers or [])
     if placement().rank == 0:
@@ -121,7 +122,7 @@ def verify(
     chosen = list(dict.fromkeys(name.strip() for name in backends.split(",")))
     if unknown := [name for name in chosen if name not in _STRATEGIES]:
         raise UserError(f"--backends has {unknown[0]!r}. Name some of {','.join(_STRATEGIES)}, with commas between.")
-    config = with_data(follow_launcher(layers or []))
+    config = with_data(with_recipe(layers or []))
     from trainer.commands.verify.layouts import verify
     from trainer.commands.verify.output import verdicts_as_text
 

@@ -21,6 +21,7 @@ from trainer.inference.factory_run import find_factory_run
 from trainer.inference.settings import EvalSettings, eval_settings
 from trainer.inference.sources import open_split
 from trainer.utils import log
+from trainer.utils.openmp import giving_way
 
 
 def evaluate_trained(
@@ -35,7 +36,7 @@ def evaluate_trained(
         # The launcher's settings take the place of those on the command line.
         layout = backend.model_dump() | {"precision": run.config.backend.precision}
         return score(updated(run.config, {"backend": layout}), run.objects)
-    with explaining_lost_peers():
+    with explaining_lost_peers(), giving_way():
         world = join(BackendConfig(device=backend.device, timeout_seconds=backend.timeout_seconds))
         settings = world.broadcast(run_long_on_main(world, lambda: eval_settings(location, layers, choice)))
         assert settings

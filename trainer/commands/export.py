@@ -24,6 +24,7 @@ from trainer.inference.runtimes import is_export
 from trainer.inference.settings import EvalSettings
 from trainer.inference.sources import open_split
 from trainer.utils import atomic_write, log, printable, writing_output
+from trainer.utils.openmp import giving_way
 
 _CPU = torch.device("cpu")
 _TOLERANCE = 1e-3  # of a batch's largest score
@@ -33,6 +34,7 @@ _NOTABLE_LOSS = 0.01
 _HEADLINES = {"multiclass": ("val_top1", "top-1"), "multilabel": ("val_map", "mAP"), "regression": ("val_r2", "R²")}
 
 
+@giving_way()
 def export(settings: EvalSettings, kind: str, int8: bool, out: Path) -> dict[str, Any]:
     if settings.trained.modality_name == "text":
         raise UserError("A model of text is exported for transformers. Use --format hf, with a folder for --out.")

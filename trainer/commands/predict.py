@@ -29,6 +29,7 @@ from trainer.inference.settings import EvalSettings, eval_settings
 from trainer.storage import SCHEMES
 from trainer.tasks.answer_table import answer_columns, as_cell, path_cell, row_cells, write_rows
 from trainer.utils import atomic_write, log, writing_output
+from trainer.utils.openmp import giving_way
 
 _BATCH_SIZE = 64
 _ARRAYS = ["paths.npy", "embeddings.npy", "producer.npy"]
@@ -47,6 +48,7 @@ class Options:
     generating: dict[str, Any]  # the options for a language model that were given
 
 
+@giving_way()
 def predict(run: str, words: list[str], layers: list[str], options: Options) -> None:
     """`words` are samples, and any more models."""
     if with_folds(run) == [run] and (own := find_factory_run(run, layers, options.weights)):

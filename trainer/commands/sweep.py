@@ -25,6 +25,7 @@ from trainer.config import Config
 from trainer.distributed.launch.settings import follow_launcher
 from trainer.distributed.world import join
 from trainer.engine.folder_name import default_folder
+from trainer.engine.recipe import with_recipe
 from trainer.errors import NotFiniteError, UserError
 from trainer.redaction import redacted
 from trainer.storage import open_store
@@ -49,7 +50,7 @@ class Sweep:
     def __init__(self, layers: Sequence[str], space: Mapping[str, list[str] | Range]) -> None:
         self._layers, self._space = layers, space
         self._choices = {key: own.ends if isinstance(own, Range) else own for key, own in space.items()}
-        first = self._config({key: own[0] for key, own in self._choices.items()})
+        first = with_recipe(layers, [f"{key}={own[0]}" for key, own in self._choices.items()])
         self.folder = (first.run.dir or f"{default_folder(first, has_objects=False)}-sweep").rstrip("/")
         self._seed, self._group = first.seed, first.log.wandb.group or PurePath(self.folder).name
         if {RECORD, FOLDS} & set(open_store(self.folder, first.run.retry_seconds).entries()):

@@ -55,6 +55,9 @@ class AugmentConfig(Section):
     transform: Text | None = key(None, "`module:factory`, which returns your own transform of one training image")
     sizes: tuple[Count, ...] | None = key(None, "The heights to train at, one after the other")
     policy: Literal["none", "randaugment", "trivialaugment"] | None = key(None, "torchvision's automatic augmentation")
+    policy_share: Auto | Probability | None = key(
+        None, "The share of the images that get the policy. Default: all. auto: more in a run of more epochs"
+    )
     policy_ops: Count | None = key(None, "RandAugment's operations for each image. Default: 2")
     policy_magnitude: Annotated[int, Field(ge=0, le=30)] | None = key(None, "RandAugment's strength. Default: 9")
     color_jitter: NonNegative | tuple[NonNegative, NonNegative, NonNegative] | None = key(
@@ -105,4 +108,7 @@ class DistillConfig(Section):
         return self
 
 
-IMAGE_KEYS = (*(f"data.{name}" for name in ImageKeys.model_fields), "augment", "distill", "eval.tta", "model.stem")
+IMAGE_KEYS = (
+    *(f"data.{name}" for name in ImageKeys.model_fields),
+    *("augment", "distill", "eval.tta", "model.stem", "model.head_scale"),
+)

@@ -47,7 +47,7 @@ def load_config(*layers: ConfigLike) -> Config:
 
 def gather(*layers: ConfigLike) -> Settings:
     """Returns each key that the layers give, with the one that gave it last."""
-    flat = list(_in_order(layers))
+    flat = list(in_order(layers))
     _refuse_expanded_braces([str(layer) for layer in flat if is_override(layer)])
     merged: Settings = {}
     for layer in flat:
@@ -119,9 +119,9 @@ def _literal(value: Any) -> Any:
     return value.replace("${", "\\${") if isinstance(value, str) else value
 
 
-def _in_order(layers: Any) -> Iterator[Any]:
+def in_order(layers: Any) -> Iterator[Any]:
     for layer in layers:
-        yield from _in_order(layer) if isinstance(layer, list | tuple) else [layer]
+        yield from in_order(layer) if isinstance(layer, list | tuple) else [layer]
 
 
 def is_override(layer: Any) -> bool:
@@ -199,6 +199,8 @@ def _outdated(merged: Settings, layer: Settings) -> list[str]:
         outdated.append("train.micro_batch_size")
     if batch and "train.batch_tokens" not in layer:
         outdated.append("train.batch_tokens")
+    if "augment.policy" in layer:
+        outdated.append("augment.policy_share")
     for name, section in SECTIONS.items():
         for pair in section.alternatives:
             keys = [f"{name}.{key}" for key in pair]

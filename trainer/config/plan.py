@@ -146,6 +146,10 @@ def batch_size_for(train: TrainConfig, samples: int) -> int:
     return size if micro == "auto" else max(micro, size - size % micro)
 
 
+def epochs_of(config: Config, samples: int) -> float:
+    return config.train.epochs or (config.train.steps or 0) * batch_size_for(config.train, samples) / samples
+
+
 def for_steps(steps: int) -> dict[str, Any]:
     """Returns the changes to a config that make it run exactly so long."""
     return {"train.steps": steps, **dict.fromkeys(("train.epochs", "train.patience_epochs", "train.patience_steps"))}

@@ -67,6 +67,7 @@ class ModelConfig(Section):
     weights: Text | None = key(None, "A run, a checkpoint or a file to start from")
     quantize_base: Literal["nf4"] | None = key(None, "QLoRA: the frozen base of an adapter is held in 4 bits")
     stem: Literal["small", "small-pooled"] | None = key(None, "A first layer for small images")
+    head_scale: Positive | None = key(None, "Multiplies the first weights of a head for new classes")
     freeze: Text | tuple[Text, ...] | None = key(None, "`backbone`, or a list of names or patterns")
     args: dict[str, Any] = key({}, "Keyword arguments for the model")
 
@@ -102,7 +103,9 @@ class OptimConfig(Section):
     lr: NonNegative | None = key(None, "The peak. Default: 0.1 for SGD, 0.001 for RMSprop, else the optimizer's")
     lr_batch_size: Count | None = key(None, "Scale the learning rates from this batch size to the run's")
     lr_scaling: Literal["linear", "sqrt"] = key("linear", "With the batch size, or with its square root")
-    backbone_lr: NonNegative | None = key(None, "The peak learning rate of all but the head")
+    backbone_lr: Auto | NonNegative | None = key(
+        None, "The peak learning rate of all but the head. auto suits AdamW, the weights' size and the run's length"
+    )
     architecture_lr: NonNegative | None = key(None, "That of a supernet's architecture weights")
     architecture_weight_decay: NonNegative = key(0.0, "The weight decay of those")
     weight_decay: NonNegative = key(0.0, "As the optimizer defines it")

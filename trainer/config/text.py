@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from trainer.config.images import AugmentConfig
 from trainer.config.section import Auto, Count, Fraction, Positive, Section, Text, key
 
 GENERATING = ("language_model", "preference")  # the kinds of task whose model writes text
@@ -62,7 +63,7 @@ class DpoConfig(Section):
 
 TEXT_KEYS = (
     *(f"data.{name}" for name in TextKeys.model_fields),
-    *("text", "lora", "dpo", "model.revision", "model.quantize_base", "train.batch_tokens", "data.mix"),
+    *("text", "lora", "dpo", "model.quantize_base", "train.batch_tokens", "data.mix"),
 )
 # With their defaults, which a config that was written out in full has for images too.
 _OF_TEXT_ALONE = {f"text.{name}": value for name, value in TextConfig()}
@@ -82,7 +83,8 @@ def names_a_checkpoint(name: Any) -> bool:
 def text_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keys to add if the config is for text. The schema's own defaults are those of images."""
     kind, modality = str(given.get("task.kind", "auto")), given.get("data.modality", "auto")
-    is_implied = kind in (*GENERATING, "labels") or names_a_checkpoint(given.get("model.name"))
+    augments = any(given.get(f"augment.{name}", default) != default for name, default in AugmentConfig())
+    is_implied = kind in (*GENERATING, "labels") or (names_a_checkpoint(given.get("model.name")) and not augments)
     is_implied |= any(given.get(name, default) != default for name, default in _OF_TEXT_ALONE.items())
     if not (modality == "text" or (modality == "auto" and is_implied)):
         return {}

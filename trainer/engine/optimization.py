@@ -1,6 +1,7 @@
 """A run's optimizer and scheduler, from the config or from the user's functions."""
 
 from collections.abc import Mapping
+from statistics import median
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,7 @@ from trainer.engine.objects import UserObjects
 from trainer.errors import UserError
 from trainer.models.head import head_parameters
 from trainer.models.hugging_face import is_peft, pretrained_parts
+from trainer.models.placeholders import values_of
 from trainer.models.probe import ModelProbe
 from trainer.models.state import parameters_by_name
 from trainer.optim import Optimization, adopt_optimizer, make_optimizer
@@ -23,6 +25,9 @@ from trainer.optim.registry import default_lr
 from trainer.optim.schedule import lr_factor
 from trainer.optim.schedulers import OwnScheduler, Scheduler
 from trainer.utils import log, some_of
+
+_SHARE_OF_A_WEIGHT, _STEPS_FOR_THE_SHARE = 2.2e-3, 100
+_SHORTEST, _LONGEST = 20, 5000  # in steps. Beyond these the rate stays
 
 
 def automatic_optimizer(
@@ -39,6 +44,20 @@ def automatic_optimizer(
     lr = earlier.config["optim.lr"] if earlier else lr
     log.info(f"No optim key is set, so this transformers model gets AdamW with optim.lr={lr:g}.")
     return {"optim.name": "adamw", "optim.lr": lr, "optim.clip_norm": config.optim.clip_norm or 1.0}
+
+
+def automatic_backbone_lr(model: nn.Module, probe: ModelProbe, steps: int) -> float:
+    """AdamW moves every weight by about its rate, so the rate is a share of a typical weight.
+
+    Published weights differ fifteenfold in size. A longer run has more steps to get as far, and so takes smaller ones.
+    """
+    head = head_parameters(model, probe.called)
+    matrices = [one for one in model.parameters() if one.ndim > 1 and one not in head] or list(head)
+    typical = median(
+        values_of(one).detach().flatten()[:65536].double().square().mean().sqrt().item() for one in matrices
+    )
+    length = min(max(steps, _SHORTEST), _LONGEST) / _STEPS_FOR_THE_SHARE
+    return float(f"{_SHARE_OF_A_WEIGHT * typical * length**-0.25:.2g}")
 
 
 def make_optimization(

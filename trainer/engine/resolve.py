@@ -40,7 +40,7 @@ from trainer.engine.layout import choose_layout
 from trainer.engine.micro_batch import MicroBatchChoice, plan_for_batchnorm
 from trainer.engine.model import prepare_task
 from trainer.engine.objects import UserObjects
-from trainer.engine.optimization import automatic_optimizer, make_optimization, plateau_metrics
+from trainer.engine.optimization import automatic_backbone_lr, automatic_optimizer, make_optimization, plateau_metrics
 from trainer.engine.record import make_record
 from trainer.engine.splitting import SplitProbe
 from trainer.engine.traits import traits_of
@@ -172,6 +172,8 @@ def _resolve(
     if config.backend.compile == "auto":
         flops = core.compilable_flops(plan.steps * plan.batch_size * data.tokens_a_sample) * trains
         measured["backend.compile"] = objects.model is None and repays_compiling(config.backend, layout, world, flops)
+    if config.optim.backbone_lr == "auto":
+        measured["optim.backbone_lr"] = world.on_main(partial(automatic_backbone_lr, model, probe, plan.steps))
     if objects.model is not None and config.model.name == ModelConfig().name:
         measured["model.name"] = GIVEN_TO_FIT
     config = updated(config, measured)

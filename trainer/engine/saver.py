@@ -8,6 +8,7 @@ from copy import deepcopy
 from typing import Any
 
 from trainer.backend.base import Backend
+from trainer.backend.digests import frozen_checksums
 from trainer.backend.shards import Shard, without_copies
 from trainer.checkpoint.format import OBJECTS, Best, Manifest, Progress, RunRecord, SavedLossScale
 from trainer.checkpoint.objects import encode_states
@@ -50,7 +51,7 @@ class Saver:
         if resumed and has_ended(resumed.progress, backend.plan):
             # It was killed after its last save, perhaps before that had cleared up.
             world.on_main(lambda: checkpoints.prune(start, self._kept(self._saved)))
-        self._checksums: dict[str, int] | None = backend.frozen_checksums(record.borrowed)
+        self._checksums: dict[str, int] | None = frozen_checksums(backend, record.borrowed)
         if resumed and resumed.run.frozen == record.frozen:
             self.writer.frozen_files = [file for file in resumed.files if file.folder]
         self._last_save = time.monotonic()
@@ -109,7 +110,7 @@ class Saver:
         if values < _LEAST_SHARED_VALUES or self._checksums is None:
             return set()
         if any(
-            self._backend.world.all_gather(self._backend.frozen_checksums(self._record.borrowed) != self._checksums)
+            self._backend.world.all_gather(frozen_checksums(self._backend, self._record.borrowed) != self._checksums)
         ):
             self._checksums = None
             return set()

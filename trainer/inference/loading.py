@@ -10,6 +10,7 @@ from torch import nn
 
 from trainer.checkpoint.format import RunRecord
 from trainer.checkpoint.ownership import RECORD
+from trainer.checkpoint.pretrained import find_checkpoint
 from trainer.checkpoint.run_folder import RunFolder
 from trainer.checkpoint.sources import RETRY_SECONDS, Choice, Weights, read_weights
 from trainer.checkpoint.weights import load_exactly
@@ -133,7 +134,10 @@ def find_trained(location: str, choice: Choice = "last", config: Config | None =
     if _is_a_checkpoint(location, path):
         if choice != "last":
             raise UserError(f"{location} holds one set of weights. For the {choice} ones, name a run's folder.")
-        return trained(load_modality("text").published(config.model.model_copy(update={"name": location}))[0])
+        named = config.model.model_copy(update={"name": location})
+        modality = load_modality("images" if find_checkpoint(location, named.revision, False).is_for_images else "text")
+        weights, aliases = modality.published(named)
+        return trained(weights, aliases=aliases)
     if "://" not in location and not path.is_dir():
         kind, modality = format_of(path), load_modality(config.data.modality)
         is_published = not path.exists() and modality.is_published(location)

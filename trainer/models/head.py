@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import nn
 
 from trainer.errors import UserError
@@ -25,6 +26,14 @@ def find_head(model: nn.Module, called: Sequence[nn.Module] = (), outputs: int |
     if outputs is None:
         return heads
     return [layer for head in heads for layer in layers(head.modules())[-1:]] or layers(model.modules())[-1:]
+
+
+@torch.no_grad()
+def scale_head(model: nn.Module, outputs: int | None, factor: float) -> None:
+    """A random head's first gradients are noise, which harms pretrained weights. At zero, one before a ReLU is dead."""
+    for head in find_head(model, outputs=outputs):
+        for parameter in head.parameters():
+            parameter.mul_(factor)
 
 
 def head_parameters(model: nn.Module, called: Sequence[nn.Module]) -> set[nn.Parameter]:

@@ -85,6 +85,7 @@ def _parameter_groups(config: OptimConfig, model: nn.Module, head: set[nn.Parame
         if parameter in architecture:
             kind, lr, decay = 2, config.architecture_lr, config.architecture_weight_decay
         else:
+            assert config.backbone_lr != "auto"
             kind, lr = int(parameter in exempt), None if parameter in head else config.backbone_lr
             decay = 0.0 if kind else config.weight_decay
         groups[kind, 1.0 if lr is None else lr / (config.lr or 1.0), decay].append(parameter)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainer.text.checkpoints import explaining
+from trainer.checkpoint.pretrained import explaining
 
 
 def generate(model: Any, prompts: Sequence[Sequence[int]], **settings: Any) -> list[list[int]]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainer.backend.hardware import has_fast_bf16
 from trainer.checkpoint.format import RunRecord
+from trainer.checkpoint.pretrained import Checkpoint, find_checkpoint
 from trainer.checkpoint.sources import Weights
 from trainer.config import Config
 from trainer.config.keys import default_of
@@ -29,7 +30,7 @@ from trainer.redaction import redacted
 from trainer.tasks.base import Task
 from trainer.tasks.choice import TaskRequest, supervised_task
 from trainer.text import inspection
-from trainer.text.checkpoints import Checkpoint, find_checkpoint
+from trainer.text.checkpoints import describe
 from trainer.text.encoding import Encoder, context_of, token_limits
 from trainer.text.formats import TextFormats
 from trainer.text.inputs import inputs_in
@@ -112,7 +113,7 @@ class Text(Modality):
 
     def _encoder(self, config: Config) -> tuple[Encoder, int]:
         if self._encoding is None:
-            description = (self._checkpoint or _checkpoint_of(config, config.model, False)).describe(config.model.args)
+            description = describe(self._checkpoint or _checkpoint_of(config, config.model, False), config.model.args)
             most, piece = token_limits(description, config.text.max_tokens)
             template = config.text.template and template_named(config.text.template)
             self._encoding = Encoder(description, template, most, config.text.train_on), piece

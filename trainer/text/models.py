@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.checkpoint.pretrained import Checkpoint, explaining
 from trainer.checkpoint.tensor_files import open_file
 from trainer.config.text import LoraConfig
 from trainer.errors import UserError
@@ -16,7 +17,6 @@ from trainer.models.hugging_face import is_peft
 from trainer.models.placeholders import deferring_new_parameters, load_all, settle
 from trainer.models.probe import Trial
 from trainer.models.state import own_tensors
-from trainer.text.checkpoints import Checkpoint, explaining
 from trainer.text.encoding import Encoder
 from trainer.utils import some_of
 from trainer.utils.extras import require

@@ -7,9 +7,10 @@ from typing import Any, Self
 import torch
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
 
+from trainer.checkpoint.pretrained import Checkpoint
 from trainer.config.text import DpoConfig, LoraConfig
 from trainer.errors import UserError
-from trainer.text.checkpoints import Checkpoint, Description, unpacked
+from trainer.text.checkpoints import Description, describe, unpacked
 from trainer.text.encoding import Encoder
 from trainer.text.loader import TextLoader, to_classify
 
@@ -65,7 +66,7 @@ class TextPreprocessing(BaseModel):
     @property
     def encoder(self) -> Encoder:
         if self._encoder is None:
-            description = unpacked(self.files) if self.files else self.checkpoint.describe(self.args)
+            description = unpacked(self.files) if self.files else describe(self.checkpoint, self.args)
             self._encoder = Encoder(description, self.template, self.max_tokens, self.train_on)
         return self._encoder
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trainer.checkpoint.pretrained import Checkpoint, find_checkpoint
 from trainer.checkpoint.sources import RETRY_SECONDS, Weights, read_weights
 from trainer.config.data import DataConfig
 from trainer.config.schema import ModelConfig
@@ -14,7 +15,7 @@ from trainer.errors import UserError
 from trainer.models.placeholders import assign
 from trainer.models.state import weights_sha256
 from trainer.storage.cache import entry_folder, locked_cache
-from trainer.text.checkpoints import Checkpoint, find_checkpoint
+from trainer.text.checkpoints import describe
 from trainer.text.encoding import token_limits
 from trainer.text.models import LABEL_KINDS, built, stored_tensors, with_adapter
 from trainer.text.preprocessing import Base, TextPreprocessing
@@ -66,7 +67,7 @@ def with_trained(model: Any, weights: Weights) -> Any:
 def checkpoint_as_run(config: ModelConfig) -> Weights:
     """Describes a checkpoint as a run that has not changed it, so that the commands take either."""
     checkpoint = find_checkpoint(config.name, config.revision, True)
-    description = checkpoint.describe({})
+    description = describe(checkpoint, {})
     own, (most, piece) = description.config, token_limits(description, "auto")
     classifies = any(name.endswith("ForSequenceClassification") for name in own.architectures or ())
     base = Base(name=checkpoint.name, revision=checkpoint.revision, digest="")

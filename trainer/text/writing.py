@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.checkpoint.pretrained import explaining
 from trainer.checkpoint.tensor_files import write_file
 from trainer.errors import UserError
 from trainer.models.hugging_face import is_peft
 from trainer.models.placeholders import deferred, standing_for, values_of
 from trainer.models.recipes import Computed
 from trainer.models.state import own_tensors
-from trainer.text.checkpoints import explaining
 from trainer.text.preprocessing import TextPreprocessing
 
 _FILE_BYTES = 5_000_000_000

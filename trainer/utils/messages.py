@@ -3,8 +3,8 @@
 import logging
 import re
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from trainer.redaction import redacted
 
@@ -27,6 +27,20 @@ log.addFilter(_redact)
 log.addHandler(_Stderr())
 log.setLevel(logging.INFO)
 log.propagate = False
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Spans work that is done twice, and warns the other time."""
+
+    def is_no_warning(record: logging.LogRecord) -> bool:
+        return record.levelno != logging.WARNING
+
+    log.addFilter(is_no_warning)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_no_warning)
 
 
 def some_of(names: Iterable[object], most: int = 5) -> str:

@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import nn
 
+from trainer.checkpoint.format import RunRecord
 from trainer.config import Config
 from trainer.config.schema import ModelConfig
-from trainer.data import DataModule
+from trainer.data import Batch, DataModule
 from trainer.data.splits.opening import Splits
+from trainer.distributed.nodes import on_each_node
 from trainer.distributed.world import World
 from trainer.errors import UserError
-from trainer.modality import Modality, Purpose
+from trainer.modality import Modality, Purpose, Recipe
+from trainer.models.head import scale_head
 from trainer.tasks.base import Task
 from trainer.tasks.choice import TaskRequest, supervised_task
 from trainer.tasks.distillation import Distillation
@@ -23,10 +27,11 @@ from trainer.vision import preprocessing, statistics
 from trainer.vision.formats.images import ImageFormats
 from trainer.vision.formats.listing import find_images
 from trainer.vision.formats.submission import locate_submission
-from trainer.vision.models import published, registry
+from trainer.vision.models import published, registry, transformers_models
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.module import prepare_images
 from trainer.vision.preprocessing import Preprocessing
+from trainer.vision.recipe import recipe_for
 from trainer.vision.teacher import load_teacher
 from trainer.vision.transforms.tta import with_tta
 
@@ -46,6 +51,23 @@ class Images(Modality):
     describe = staticmethod(statistics.describe)
     locate_submission = staticmethod(locate_submission)
 
+    def recipe(self, config: Config) -> Recipe | None:
+        return recipe_for(config)
+
+    def settled(self, config: Config, model: Any, earlier: RunRecord | None, world: World) -> dict[str, Any]:
+        own = config.model
+        if model is not None or not registry.is_of_transformers(own):
+            if own.revision:
+                raise UserError("model.revision is for a checkpoint of transformers on the hub. Remove it.")
+            return {}
+        if earlier and not own.revision and earlier.config["model.name"] == own.name:
+            own = own.model_copy(update={"revision": earlier.config.get("model.revision")})
+        # A branch may move between two nodes' downloads, so the first process says which commit it is.
+        own = world.on_main(partial(transformers_models.pinned, own))
+        order = on_each_node(world, partial(transformers_models.input_defaults, own)).channel_order
+        settings = {"model.revision": own.revision, "model.args": own.args}
+        return settings | ({"data.channel_order": order} if order != "rgb" else {})
+
     def formats(self, config: Config, purpose: Purpose, recorded: dict[str, Any] | None = None) -> ImageFormats:
         if purpose != "scoring":
             return ImageFormats(config, recorded, "wanted" if purpose == "training" else "no")
@@ -57,6 +79,12 @@ class Images(Modality):
     def data_module(self, config: Config, splits: Splits[Any], world: World, model: ModelConfig | None) -> DataModule:
         wanted = registry.input_defaults(model) if model else InputDefaults()
         return prepare_images(config, splits, world.device, world.cores, wanted)
+
+    def new_model(self, config: Config, data: DataModule, example: Batch) -> nn.Module:
+        model, outputs = super().new_model(config, data, example), len(data.classes or ())
+        if config.model.head_scale and registry.input_defaults(config.model).classes != outputs:
+            scale_head(model, outputs or None, config.model.head_scale)
+        return model
 
     def find_inputs(self, given: Any) -> Iterator[tuple[str | None, Any]]:
         for item in [given] if isinstance(given, str | os.PathLike | bytes | Image.Image | np.ndarray) else given:

@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from trainer.config import Config
+from trainer.config.plan import epochs_of
 from trainer.data import Batch, DataModule
 from trainer.data.loader import default_workers
 from trainer.data.splits.module import module_of_splits
@@ -61,7 +62,7 @@ def prepare_images(
 ) -> ImageDataModule:
     settings, train = config.data, splits.train
     seen = survey(sample := train.sample())
-    augment = resolve_augment(config.augment, seen.small_uniform_size is not None, model)
+    augment = resolve_augment(config.augment, seen.small_uniform_size is not None, model, epochs_of(config, len(train)))
 
     size = settings.image_size
     if size == "auto":
@@ -101,7 +102,9 @@ def prepare_images(
         pillow_only=settings.decoder == "pillow",
     )
     normalise = preprocessing.normaliser(device)
-    policy = Policy(augment, config.seed) if augment.policy not in (None, "none") else None
+    policy = (
+        Policy(augment, config.seed) if augment.policy not in (None, "none") and augment.policy_share != 0 else None
+    )
     if own := OwnTransform(augment.transform, config.seed) if augment.transform else None:
         own.check(_first_image(sample), config)
     readers["train"] = Reader(

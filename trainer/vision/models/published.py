@@ -10,7 +10,9 @@ from trainer.models.state import state_tensors
 from trainer.storage.cache import cache_folder
 from trainer.utils import some_of
 from trainer.utils.seeding import globals_restored
-from trainer.vision.models.registry import build_model, input_defaults
+from trainer.vision.models import transformers_models
+from trainer.vision.models.defaults import InputDefaults
+from trainer.vision.models.registry import build_model, input_defaults, is_of_transformers
 
 _SUBSETS = {1000: "imagenet-1k", 11821: "imagenet-12k", 21841: "imagenet-22k"}
 
@@ -26,6 +28,8 @@ def is_published(name: str) -> bool:
 def published(config: ModelConfig) -> tuple[Weights, dict[str, int]]:
     """Returns a pretrained model as its makers evaluate it, and the other names that data sets give its classes."""
     config = config.model_copy(update={"pretrained": True})
+    if is_of_transformers(config):
+        config = transformers_models.pinned(config)
     known = input_defaults(config)
     if not (known.statistics and known.classes):
         raise UserError(f"{config.name} has no published classifier. Fine-tune it first: trainer train finetune")
@@ -35,24 +39,24 @@ def published(config: ModelConfig) -> tuple[Weights, dict[str, int]]:
             "Remove the key, or fine-tune it first: trainer train finetune"
         )
     preprocessing = known.preprocessing()
-    shape = preprocessing["channels"], known.size, known.size
+    shape = preprocessing["channels"], *known.shape
     with globals_restored():
         model = build_model(config, known.classes, shape, cache_folder(DataConfig()))
-    classes, aliases = published_classes(known.classes)
+    classes, aliases = published_classes(known)
     tensors = {name: tensor.detach() for name, tensor in state_tensors(model).items()}
     return Weights(config.name, tensors, classes, preprocessing, config.model_dump(mode="json")), aliases
 
 
 def pretrained_outputs(config: ModelConfig, classes: list[str]) -> list[int]:
     """Returns the published head's output for each of these classes, which are as many as it has."""
-    names, aliases = published_classes(len(classes))
+    names, aliases = published_classes(input_defaults(config))
     if not aliases:  # nothing is known of them but their number
         return list(range(len(classes)))
     numbers = aliases | {name: number for number, name in enumerate(names)}
     if unknown := [name for name in classes if name not in numbers]:
         raise UserError(
-            f"The pretrained {config.name} scores ImageNet's classes, and the data has {some_of(unknown)}. "
-            "Name the classes by their synsets, or fine-tune it on this data first."
+            f"The pretrained {config.name} scores {some_of(names, 3)}, and the data has {some_of(unknown)}. "
+            "Name the classes alike, or ImageNet's by their synsets, or fine-tune it on this data first."
         )
     return [numbers[name] for name in classes]
 
@@ -71,8 +75,11 @@ def check_pretrained_head(config: ModelConfig, classes: list[str] | None) -> Non
         )
 
 
-def published_classes(count: int) -> tuple[list[str], dict[str, int]]:
-    """Returns the names for a head of this size, and each class's number by its other names, if it is ImageNet's."""
+def published_classes(known: InputDefaults) -> tuple[list[str], dict[str, int]]:
+    """Returns the names of a head's classes, and each class's number by all the names that are known for it."""
+    count, own = known.classes or 0, list(known.class_names)
+    if own and not (count == 1000 and own[0].startswith("tench")):  # as ImageNet's begin
+        return own, {name: index for index, name in enumerate(own)}
     numbers = {str(index): index for index in range(count)}
     if count not in _SUBSETS:
         return list(numbers), {}

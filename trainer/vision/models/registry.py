@@ -10,9 +10,10 @@ from torch import nn
 
 from trainer.config.keys import GIVEN_TO_FIT, did_you_mean
 from trainer.config.schema import ModelConfig
+from trainer.config.text import names_a_checkpoint
 from trainer.errors import UserError
 from trainer.models.factory import import_factory
-from trainer.vision.models import darts, fastnet2, nasbench, small
+from trainer.vision.models import darts, fastnet2, nasbench, small, transformers_models
 from trainer.vision.models.defaults import InputDefaults
 from trainer.vision.models.stem import shrink_stem
 
@@ -28,7 +29,14 @@ _BUILT_IN_SIZES = dict.fromkeys(_BUILT_IN, 32) | {"convnet": 64, "fastnet2": 128
 _TIMM = "timm/"
 
 
+def is_of_transformers(config: ModelConfig) -> bool:
+    """A run keeps the checkpoint's config in `model.args`, so its weights are of use when the folder is gone."""
+    return names_a_checkpoint(config.name) or ("model_type" in config.args and ":" not in config.name)
+
+
 def input_defaults(config: ModelConfig) -> InputDefaults:
+    if is_of_transformers(config):
+        return transformers_models.input_defaults(config)
     if library := _library(config):
         return library.input_defaults(config.name.removeprefix(_TIMM), config.pretrained)
     return InputDefaults(_BUILT_IN_SIZES.get(config.name, 224))
@@ -45,7 +53,9 @@ def build_model(
     facts: dict[str, Any] = {"num_classes": num_classes} if num_classes else {}
     if input_shape:
         facts |= {"in_channels": input_shape[0], "input_shape": input_shape}
-    if library := _library(config):
+    if is_of_transformers(config):
+        model = transformers_models.build(config, num_classes)
+    elif library := _library(config):
         model = _from_library(library, config, facts)
     else:
         model = _from_factory(config, facts | ({"cache": cache, "sample": sample} if config.name in _BUILT_IN else {}))
@@ -95,7 +105,8 @@ def _library(config: ModelConfig) -> ModuleType | None:
     if config.name not in torchvision_models.names():
         raise UserError(
             f"Unknown model {config.name}.{did_you_mean(config.name, [*_BUILT_IN, *torchvision_models.names()])} "
-            f"model.name is {', '.join(_BUILT_IN)}, a torchvision classifier, {_TIMM}NAME, or module:factory."
+            f"model.name is {', '.join(_BUILT_IN)}, a torchvision classifier, {_TIMM}NAME, module:factory, "
+            "or a checkpoint of transformers."
         )
     return torchvision_models
 

@@ -11,7 +11,7 @@ from torch import nn
 from trainer.config.keys import did_you_mean
 from trainer.errors import UserError, is_out_of_memory
 from trainer.utils import first_line
-from trainer.vision.models.defaults import InputDefaults
+from trainer.vision.models.defaults import WITHOUT_WEIGHTS, InputDefaults
 
 PREFIX = "timm/"
 
@@ -60,5 +60,5 @@ def build(name: str, pretrained: bool, num_classes: int, input_shape: Sequence[i
             raise
         raise UserError(
             f"Cannot load the weights of {PREFIX}{name}: {first_line(error)}. Check the network and model.args, "
-            f"or put the model's files into a folder and set model.name={PREFIX}local-dir:FOLDER."
+            f"or put the model's files into a folder and set model.name={PREFIX}local-dir:FOLDER. {WITHOUT_WEIGHTS}"
         ) from None

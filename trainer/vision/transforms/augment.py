@@ -27,9 +27,13 @@ _PRESETS = {
     "light": AugmentConfig(flip="alternate", pad=0, crop_scale=(0.6, 1.0), eval_crop=0.95),
 }
 _LIGHT_ON_SMALL_IMAGES = AugmentConfig(flip=False, pad=2, pad_mode="reflect")
+# Strong augmentation pays only once a model has seen each image often enough to learn it by heart.
+_EPOCHS_FOR_NO_POLICY_AND_FOR_ALL = (5, 25)
 
 
-def resolve_augment(config: AugmentConfig, small_and_uniform: bool, model: InputDefaults) -> AugmentConfig:
+def resolve_augment(
+    config: AugmentConfig, small_and_uniform: bool, model: InputDefaults, epochs: float
+) -> AugmentConfig:
     # Small sets are often digits or letters, which a flip would mislabel.
     preset = config.preset if config.preset != "auto" else "none" if small_and_uniform else "imagenet"
     defaults = _LIGHT_ON_SMALL_IMAGES if preset == "light" and small_and_uniform else _PRESETS[preset]
@@ -43,11 +47,15 @@ def resolve_augment(config: AugmentConfig, small_and_uniform: bool, model: Input
         chosen["flip"] = True
     if config.policy == "randaugment":
         chosen |= {"policy_ops": 2, "policy_magnitude": 9}
-    return AugmentConfig.model_validate(chosen | config.model_dump(exclude_none=True) | {"preset": preset})
+    chosen |= config.model_dump(exclude_none=True) | {"preset": preset}
+    if config.policy_share == "auto":
+        chosen["policy_share"] = round(float(np.interp(epochs, _EPOCHS_FOR_NO_POLICY_AND_FOR_ALL, (0, 1))), 2)
+    return AugmentConfig.model_validate(chosen)
 
 
 def describe_augment(config: AugmentConfig) -> str:
-    unused = {"preset", "eval_crop", "policy_ops", "policy_magnitude", "fit", "pad_mode"}
+    unused = {"preset", "eval_crop", "policy_share", "policy_ops", "policy_magnitude", "fit", "pad_mode"}
+    unused |= {"policy"} if config.policy_share == 0 else set()
     used = [key for key, value in config.model_dump(exclude=unused).items() if value and value != "none"]
     return " + ".join(str(config.policy) if key == "policy" else key for key in used) or "none"
 

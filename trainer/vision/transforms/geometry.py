@@ -34,6 +34,12 @@ class Geometry:
     fit: str = "crop"
     square_crops: bool = False  # whatever the shape of the size is
 
+    @property
+    def cover(self) -> tuple[int, int]:
+        """Returns the size that an image is made to cover before its centre is cropped."""
+        rows, columns = (int(side / (self.centre_crop or 1) + _SLACK) for side in self.size)
+        return rows, columns
+
     def leaves_unchanged(self, shape: tuple[int, ...]) -> bool:
         return shape == (*self.size, self.channels) and self.crop_scale is None and self.centre_crop in (None, 1)
 
@@ -55,8 +61,7 @@ class Geometry:
         if self.fit != "crop":
             top, left = (round(side * (1 - self.centre_crop) / 2 - _SLACK) for side in (height, width))
             return self.fit_whole(image[top : height - top, left : width - left], place)
-        rows, columns = self.size
-        cover = int(rows / self.centre_crop + _SLACK), int(columns / self.centre_crop + _SLACK)
+        (rows, columns), cover = self.size, self.cover
         if cover[0] * width >= cover[1] * height:
             height, width = cover[0], cover[0] * width // height
         else:

@@ -14,6 +14,7 @@ class Policy:
         from torchvision.transforms import InterpolationMode, v2
 
         self._seed, smooth = seed, InterpolationMode.BILINEAR
+        self._share = 1.0 if config.policy_share is None else float(config.policy_share)
         if config.policy == "randaugment":
             self._transform = v2.RandAugment(config.policy_ops, config.policy_magnitude, interpolation=smooth)
         else:
@@ -25,6 +26,9 @@ class Policy:
         with torch.random.fork_rng(devices=[]):
             for image, key in zip(images.numpy(), keys.tolist(), strict=True):
                 torch.default_generator.manual_seed(derive(self._seed, Stream.POLICY, epoch, key))
+                if self._share < 1 and torch.rand(()) >= self._share:
+                    results.append(image)
+                    continue
                 picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
                 results.append(np.atleast_3d(self._transform(picture)))
         return torch.from_numpy(np.stack(results))
