@@ -25,7 +25,7 @@ BATCH = 16
 
 
 def by_timm(folder, epochs, seed, options):
-    """It has the recipe's own backbone, timm's augmentation, AdamW and a cosine schedule."""
+    """It has the recipe's own backbone, timm's random crops and flips, AdamW and a cosine schedule."""
     torch.manual_seed(seed)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     name = trainer.load_config("finetune").model.name.removeprefix("timm/")
@@ -36,7 +36,7 @@ def by_timm(folder, epochs, seed, options):
 
     def loader(split):
         trains = split == "train"
-        transform = timm.data.create_transform(**inputs, is_training=trains)
+        transform = timm.data.create_transform(**inputs, is_training=trains, color_jitter=None)
         images = timm.data.ImageDataset(str(folder / split), transform=transform)
         return torch.utils.data.DataLoader(images, BATCH, shuffle=trains, drop_last=trains)
 

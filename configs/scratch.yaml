@@ -2,7 +2,7 @@
 # Measured: 86.5% on Imagenette at 128 px (0.018 PFLOP), 85.8% on a JPEG copy of CIFAR-10 (0.063), and 94.1% on
 # Fashion-MNIST (0.057). See docs/recipes.md.
 augment: {preset: light}
-model: {name: fastnet2}
+model: {name: fastnet2, pretrained: false}
 optim:
   name: timm/muon
   lr: 0.035

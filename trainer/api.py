@@ -76,9 +76,7 @@ def fit(
     objects = UserObjects(
         model, train_data, val_data, loss, metrics, collate, count, optimizer, scheduler, callbacks, step, batch_loss
     )
-    has_own_way = any(one is not None for one in (model, train_data, loss, optimizer, step))
-    load = follow_launcher if has_own_way else with_recipe
-    settled, processes = _settle(load(config, *overrides, script=sys.argv[1:]), objects)
+    settled, processes = _settle(with_recipe(config, *overrides, script=sys.argv[1:], objects=objects), objects)
     if processes == 1:
         return _run(settled, objects, model_everywhere=True)
     from trainer.distributed.launch.spawn import spawn
@@ -222,10 +220,7 @@ def _settle(config: Config, objects: UserObjects) -> tuple[Config, int]:
     if sweep and trial and trial not in PurePath(around := config.run.dir or "runs").name:
         config = updated(config, {"run.dir": f"{around.rstrip('/')}/{sweep}/{trial}"})
     if config.run.dir is None:
-        config = updated(
-            config,
-            {"run.dir": default_folder(config, has_objects=any(value is not None for value in vars(objects).values()))},
-        )
+        config = updated(config, {"run.dir": default_folder(config, has_objects=bool(objects.given))})
     return config, _left_to_start(config)
 
 

@@ -13,6 +13,7 @@ import trainer
 from support.images import CLASSES, write_table_set
 from support.runs import answer, difference, in_this_process, weights
 from trainer import UserError
+from trainer.engine.recipe import with_recipe
 from trainer.vision.models.processors import measured, processor_for
 from trainer.vision.preprocessing import Preprocessing, resized
 
@@ -80,6 +81,16 @@ def test_a_checkpoint_trains_by_its_name_alone_and_its_export_agrees_without_it(
         found = trainer.load(location).predict(paths)
         assert [one.label for one in found] == [CLASSES[index] for index in logits.argmax(1)]
         assert np.allclose([one.probability for one in found], logits.softmax(1).amax(1), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("layer", "pretrained"),
+    [("augment.mixup=0.2", True), ("optim.name=sgd", True), ("data.modality=images", True), ("scratch", False)],
+)
+def test_a_checkpoint_keeps_its_weights_unless_told_otherwise(layer, pretrained, checkpoints):
+    config = with_recipe(layer, f"model.name={checkpoints / 'resnet'}")
+    assert config.model.pretrained == pretrained
+    assert config.data.modality != "text"
 
 
 def test_an_exported_regression_gives_values_in_their_own_units(checkpoints):

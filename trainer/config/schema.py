@@ -63,7 +63,9 @@ class ModelConfig(Section):
         "A torchvision classifier, `timm/NAME`, a built-in model, `module:factory`, or a transformers checkpoint",
     )
     revision: Text | None = key(None, "A checkpoint's branch, tag or commit on the hub. A run keeps the commit")
-    pretrained: bool = key(False, "Start from the published weights. For text, the default is true")
+    pretrained: bool = key(
+        False, "Start from the published weights. For a checkpoint of transformers, the default is true"
+    )
     weights: Text | None = key(None, "A run, a checkpoint or a file to start from")
     quantize_base: Literal["nf4"] | None = key(None, "QLoRA: the frozen base of an adapter is held in 4 bits")
     stem: Literal["small", "small-pooled"] | None = key(None, "A first layer for small images")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from trainer.config.images import AugmentConfig
+from trainer.config.images import AugmentConfig, ImageKeys
 from trainer.config.section import Auto, Count, Fraction, Positive, Section, Text, key
 
 GENERATING = ("language_model", "preference")  # the kinds of task whose model writes text
@@ -68,6 +68,8 @@ TEXT_KEYS = (
 # With their defaults, which a config that was written out in full has for images too.
 _OF_TEXT_ALONE = {f"text.{name}": value for name, value in TextConfig()}
 _OF_TEXT_ALONE |= dict.fromkeys(("data.text", "data.prompt", "data.response"))
+_OF_IMAGES_ALONE = {f"augment.{name}": value for name, value in AugmentConfig()}
+_OF_IMAGES_ALONE |= {f"data.{name}": value for name, value in ImageKeys()}
 # By the kind of task: the peak learning rate of all weights, and that of an adapter.
 _RATES = {"auto": (2e-5, 2e-4), "language_model": (2e-5, 2e-4), "preference": (2e-6, 2e-5)}
 _RATES_WITH_LABELS, _RATE_FROM_NOTHING = (1e-4, 5e-4), 6e-4
@@ -83,8 +85,8 @@ def names_a_checkpoint(name: Any) -> bool:
 def text_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keys to add if the config is for text. The schema's own defaults are those of images."""
     kind, modality = str(given.get("task.kind", "auto")), given.get("data.modality", "auto")
-    augments = any(given.get(f"augment.{name}", default) != default for name, default in AugmentConfig())
-    is_implied = kind in (*GENERATING, "labels") or (names_a_checkpoint(given.get("model.name")) and not augments)
+    has_image_keys = any(given.get(name, default) != default for name, default in _OF_IMAGES_ALONE.items())
+    is_implied = kind in (*GENERATING, "labels") or (names_a_checkpoint(given.get("model.name")) and not has_image_keys)
     is_implied |= any(given.get(name, default) != default for name, default in _OF_TEXT_ALONE.items())
     if not (modality == "text" or (modality == "auto" and is_implied)):
         return {}

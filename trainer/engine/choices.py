@@ -40,5 +40,5 @@ def choices_of(asked: Config, spec: RunSpec, objects: UserObjects) -> Choices:
     return Choices(
         main=redacted({key: after[key] for key in keys if after[key] is not None and key not in {*idle, *automatic}}),
         automatic={key: value for key, value in automatic.items() if key not in idle},
-        own_objects=[name for name, value in vars(objects).items() if value is not None],
+        own_objects=objects.given,
     )

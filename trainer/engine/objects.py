@@ -33,6 +33,10 @@ class UserObjects:
     step: Any = None
     batch_loss: Any = None
 
+    @property
+    def given(self) -> list[str]:
+        return [name for name, value in vars(self).items() if value is not None]
+
     def check(self, config: Config) -> None:
         if self.train_data is None:
             if self.val_data is not None or self.collate is not None:

@@ -28,7 +28,7 @@ _PRESETS = {
 }
 _LIGHT_ON_SMALL_IMAGES = AugmentConfig(flip=False, pad=2, pad_mode="reflect")
 # Strong augmentation pays only once a model has seen each image often enough to learn it by heart.
-_EPOCHS_FOR_NO_POLICY_AND_FOR_ALL = (5, 25)
+_EPOCHS_FOR_NO_POLICY_AND_FOR_ALL = (10, 50)
 
 
 def resolve_augment(
