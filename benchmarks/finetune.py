@@ -14,7 +14,8 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-import timm
+import timm.data
+import timm.optim
 import torch
 from torch.nn import functional
 

@@ -1,6 +1,6 @@
 """Tokens a second and peak memory of fine-tuning beside TRL, in alternating rounds, and the digests of backend/exact.
 
-Usage: python benchmarks/text_speed.py [--only sft,lora,dpo,exact] [--model NAME --data FILE] [--small]
+Usage: python benchmarks/text_speed.py [--only sft,lora,dpo,exact,profile] [--model NAME --data FILE] [--small]
 
 Without a model and data it makes its own, and needs no network. FILE has `messages`, or `question` and `answer`.
 TRL is left out where it is not installed. It runs at its fastest: no gradient checkpointing, and for SFT no padding.
@@ -14,6 +14,7 @@ import tempfile
 from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -46,7 +47,7 @@ def rows_for(kind, chats):
     return [{"prompt": own[:-1], "chosen": own[-1:], "rejected": chats[at - 1][-1:]} for at, own in enumerate(chats)]
 
 
-def ours(kind, model, rows, batch, work):
+def ours(kind, model, rows, batch, work, callbacks=()):
     """Both take the rows in one order, that of the seed."""
     moments = []
 
@@ -59,8 +60,34 @@ def ours(kind, model, rows, batch, work):
     (source := work / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     recipe = {"sft": ["sft"], "lora": ["sft", "lora"], "dpo": ["dpo"]}[kind]
     settings = f"model.name={model}", f"data.source={source}", f"train.batch_size={batch}", f"run.dir={work / 'run'}"
-    trainer.fit(recipe, settings, "train.epochs=1", "data.holdout=0", "log.report=false", callbacks=[Clock()])
+    trainer.fit(
+        recipe, settings, "train.epochs=1", "data.holdout=0", "log.report=false", callbacks=[Clock(), *callbacks]
+    )
     return moments[-2] - moments[WARM_UP - 1], moments[-1]
+
+
+def profiled(model, rows, batch, work):
+    """The shares of an SFT step on a CPU, and its arithmetic against that of one large product."""
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True)
+
+    class Switch:
+        def on_step(self, run):
+            if run.step == WARM_UP:
+                profiler.start()
+            elif run.step == len(rows) // batch:
+                profiler.stop()
+
+    seconds, _ = ours("sft", model, rows, batch, work, [Switch()])
+    operations = sorted(profiler.key_averages(), key=lambda one: -one.self_cpu_time_total)
+    square, times = torch.randn(2048, 2048), [settled_time(DEVICE)]
+    for _ in range(10):
+        torch.mm(square, square)
+        times.append(settled_time(DEVICE))
+    return {
+        "shares": {one.key: round(one.self_cpu_time_total / 1e6 / seconds, 3) for one in operations[:12]},
+        "gflops": round(sum(one.flops for one in operations) / seconds / 1e9),
+        "peak_gflops": round(2 * 2048**3 / min(end - start for start, end in pairwise(times)) / 1e9),
+    }
 
 
 def trls(padding_free, kind, model, rows, batch, work):
@@ -165,11 +192,13 @@ def main():
         data = options.data or write_chats(work / "chats.jsonl", count, 10 if options.small else 250)
         for kind in options.only.split(","):
             layouts = ["fsdp"] if options.small else ["ddp", "zero2", "zero3", "fsdp"]
-            found[kind] = (
-                digests(model, data, layouts, work)
-                if kind == "exact"
-                else compared(kind, model, conversations(data), options)
-            )
+            if kind == "exact":
+                found[kind] = digests(model, data, layouts, work)
+            elif kind == "profile":
+                rows = rows_for("sft", conversations(data)[: (options.steps + WARM_UP) * options.batch])
+                found[kind] = spawn(partial(profiled, model, rows, options.batch, work), 1)
+            else:
+                found[kind] = compared(kind, model, conversations(data), options)
             print(kind, found[kind], file=sys.stderr, flush=True)
     print(json.dumps(found))
     sys.exit(not found.get("exact", {}).get("are_the_same", True))
