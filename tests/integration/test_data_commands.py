@@ -42,7 +42,8 @@ def test_check_finds_what_was_planted(messy):
 
 
 def test_check_prints_plain_text_and_fails_where_training_would(messy):
-    status, output, errors = in_this_process("data", "check", "data.source=set", "data.max_unreadable=0")
+    keys = "data.source=set", "data.max_unreadable=0", "train.batch_size=64"
+    status, output, errors = in_this_process("data", "check", *keys)
     assert status == 2 and "1 of the 12 train images cannot be read" in errors and "do not fill one batch" in errors
     for part in ("empty.jpg: it is empty", "1 across splits", "leak.bmp (val, bee)", "\\x1b[31mred", "10 PNG RGB"):
         assert part in output

@@ -80,5 +80,6 @@ def test_scratch_picks_its_batch_and_rate_and_a_longer_run_keeps_them(pictures, 
 
 
 def test_bare_defaults_with_few_steps_name_the_two_configs(pictures, messages):
-    trainer.fit(f"data.source={pictures}", "train.batch_size=8", "train.steps=1", "log.report=false")
+    keys = "model.name=resnet18", "train.batch_size=8", "train.steps=1", "log.report=false"
+    trainer.fit(f"data.source={pictures}", keys)
     assert all(words in messages.text for words in ("are too few", "train finetune", "train scratch"))

@@ -402,7 +402,7 @@ def test_a_pattern_that_matches_nothing_is_refused():
 def test_a_pretrained_models_classes_are_matched_by_name():
     from timm.data import ImageNetInfo
 
-    synsets, config = ImageNetInfo("imagenet-1k").label_names(), load_config().model
+    synsets, config = ImageNetInfo("imagenet-1k").label_names(), load_config("model.pretrained=true").model
     assert pretrained_outputs(config, synsets[::-1]) == list(range(999, -1, -1))
-    with pytest.raises(UserError, match="scores ImageNet's classes, and the data has bird0"):
+    with pytest.raises(UserError, match=r"scores tench.*, and the data has bird0"):
         pretrained_outputs(config, [f"bird{number}" for number in range(1000)])

@@ -1,7 +1,11 @@
-"""Convolutions as matrix products, against PyTorch's own in float64."""
+"""Convolutions as matrix products and on small maps, against PyTorch's own in float64."""
+
+import random
+from contextlib import nullcontext
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
@@ -9,6 +13,7 @@ import trainer
 from support.groups import in_group
 from support.runs import difference
 from trainer.backend import convolution
+from trainer.backend.small_maps import padding_small_maps
 
 
 def tensors(batch, inner, outer, height, width):
@@ -78,3 +83,28 @@ def test_a_run_has_the_same_weights_up_to_rounding(pictures, tmp_path, strategy,
 
     lowered = in_group(processes, lambda: run(f"backend.strategy={strategy}", f"run.dir={tmp_path / 'lowered'}"))
     assert 0 < difference(lowered, run("backend.convolution=torch")) < 1e-6
+
+
+def test_small_maps_in_bf16_have_the_gradients_of_float64():
+    draws = random.Random(0)
+    for _ in range(300):
+        axes, taps, stride = draws.choice([1, 2, 2, 3]), draws.choice([3, 5, 7]), draws.choice([1, 2, 3])
+        padding = draws.choice([taps // 2, "same"]) if stride == 1 else taps // 2
+        sides, inner = [draws.choice([1, 2, 3]) for _ in range(axes)], 4 if axes == 3 else 64
+        x, weight = torch.randn(8, inner, *sides).bfloat16(), torch.randn(16, inner, *[taps] * axes).bfloat16()
+        found = []
+        for kind, context in ((torch.float64, nullcontext), (torch.bfloat16, padding_small_maps)):
+            own = weight.to(kind).requires_grad_()
+            with context():
+                output = getattr(functional, f"conv{axes}d")(x.to(kind), own, None, stride, padding)
+            found.append(torch.autograd.grad(output.square().sum(), own)[0])
+        assert (found[1] - found[0]).abs().max() < 0.02 * found[0].abs().max(), (sides, taps, stride)
+
+
+def test_a_run_in_bf16_leaves_alone_the_weights_that_meet_only_padding(pictures):
+    layers = nn.Conv2d(3, 64, 12), nn.Conv2d(64, 64, 3, stride=2, padding=1), nn.Flatten(), nn.Linear(64, 3)
+    keys = "train.steps=3", "train.batch_size=8", "optim.weight_decay=0", "backend.precision=bf16", "log.report=false"
+    before = layers[1].weight.detach().clone()
+    folder = trainer.fit(f"data.source={pictures}", keys, model=nn.Sequential(*layers)).dir
+    moved = (load_file(f"{folder}/model.safetensors")["1.weight"] != before).flatten(0, 1).any(0)
+    assert moved.nonzero().tolist() == [[1, 1]]

@@ -131,7 +131,7 @@ class Backend(ABC):
             self.guard = self._cleanup.enter_context(
                 closing(Guard(self.world, self.optimizer, scales_loss, spike_sigma))
             )
-            self._passes = Passes(self.config, self.plan, self.world)
+            self._passes = Passes(self.config, self.plan, self.world, self.layout.precision)
             self._modes.train()
             self._cleanup = self._cleanup.pop_all()
         return self

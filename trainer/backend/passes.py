@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from trainer.backend.batch_norm import batch_norm
 from trainer.backend.convolution import can_lower, conv2d
+from trainer.backend.small_maps import padding_small_maps
 from trainer.config import Config
 from trainer.config.plan import MicroBatch, Plan
 from trainer.distributed.world import World, longest_wait
@@ -26,10 +27,11 @@ from trainer.utils.patching import replaced
 class Passes:
     """Makes a training pass independent of the layout. Every process must make one."""
 
-    def __init__(self, config: Config, plan: Plan, world: World) -> None:
+    def __init__(self, config: Config, plan: Plan, world: World, precision: str) -> None:
         self._plan, self._batch_norm, backend = plan, None, config.backend
         is_plain = world.device.type == "cpu" and not backend.compile
         self._lowers = is_plain and backend.convolution == "auto" and can_lower()
+        self._pads_first = world.device.type == "cpu" and precision == "bf16"
         if plan.sharing:
             teams = tuple(plan.team_of(index, world.processes) for index in range(plan.micro_batches))
             groups = _groups(dist.group.WORLD, teams, longest_wait(backend))
@@ -44,7 +46,9 @@ class Passes:
         with ExitStack() as stack:
             if self._batch_norm and (micro_batch.rows or not self._plan.sharing):
                 stack.enter_context(replaced(functional, "batch_norm", self._batch_norm))
-            if self._lowers:
+            if self._pads_first:
+                stack.enter_context(padding_small_maps())
+            elif self._lowers:
                 stack.enter_context(replaced(functional, "conv2d", conv2d))
             if micro_batch.rows and self._plan.sharing and self._plan.sharing.draws:
                 stack.enter_context(SharedDraws(micro_batch.rows, self._plan.micro_batch_size))

@@ -95,6 +95,10 @@ def _loaded(kind: Any, config: Any, checkpoint: Checkpoint, settings: dict[str, 
         **source, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **settings
     )
     model.name_or_path = str(checkpoint.folder)
+    for layer in model.modules():
+        # When it is first evaluated, such a layer in 4 bits would repack its weight into a form that cannot train.
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            layer.support_avx512bf16_for_cpu = False
     return model, {*found["missing_keys"], *(one for one, *_ in found["mismatched_keys"])}
 
 

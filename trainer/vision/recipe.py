@@ -18,7 +18,7 @@ _IMAGES_FOR_COLOUR = 256
 def recipe_for(config: Config) -> Recipe | None:
     """Reads the headers of a few training images. It gives None for a set without any, which the run then reports."""
     formats = ImageFormats(config)
-    reading = Reading.of(config, formats, strict=False)
+    reading = Reading.of(config, formats, strict=False, max_unreadable=1.0)  # the command itself judges that
     if not (opener := open_location(str(reading.source), "data.source", reading).get("train")):
         return None
     source: Source = formats.prepare("train", opener(), "lazy", reading)[0]  # type: ignore[arg-type]
