@@ -3,6 +3,7 @@
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -47,7 +48,12 @@ def run(root, recipe, layout, *settings, processes=None, name="run"):
         "log": {"every_steps": 1, "report": False},
         "run": {"dir": str(Path(name).absolute())},
     }
-    return in_group(processes or LAYOUTS[layout], lambda: trainer.fit(recipe.split(), config, *settings).dir)
+
+    def work():
+        with patch("trainer.text.tasks._NEW_TOKENS", 8):  # of the report's answers. Each gathers sharded weights anew
+            return trainer.fit(recipe.split(), config, *settings).dir
+
+    return in_group(processes or LAYOUTS[layout], work)
 
 
 def log_probability(model, turns, first=0):

@@ -1,6 +1,7 @@
 """Steps of the user's own, losses across samples, phases and experts: each is a plain loop on any layout."""
 
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -24,7 +25,8 @@ def expected(kind, **arguments):
 
 def fit(kind, layout, *settings, processes=2, **arguments):
     def work():
-        return trainer.fit(CONFIG, f"backend.strategy={layout}", settings, **made(kind, **arguments)).dir
+        with patch("trainer.backend.fsdp_units._LEAST_SIZE", 200_000):  # so that a narrower GAN has units of its own
+            return trainer.fit(CONFIG, f"backend.strategy={layout}", settings, **made(kind, **arguments)).dir
 
     return in_group(1 if layout == "auto" else processes, work)
 
@@ -63,13 +65,13 @@ def test_it_has_one_digest_and_resumes_on_another_layout(kind, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["zero3", "fsdp"])
-@pytest.mark.parametrize(("kind", "width", "penalty"), [("gan", 300_000, {"penalty": True}), ("experts", 20_000, {})])
-def test_parts_that_are_large_enough_to_be_gathered_apart_follow_one_process(kind, width, penalty, layout):
-    settings = ["train.micro_batch_size=2", "backend.activation_checkpointing=" + str(not penalty).lower()]
-    alone, sharded = (fit(kind, one, *settings, width=width, **penalty) for one in ("auto", layout))
-    assert (
-        difference(alone, sharded) < difference(alone, made(kind, width=width, **penalty)["model"].state_dict()) / 100
-    )
+@pytest.mark.parametrize(
+    ("kind", "more"), [("gan", {"width": 60_000, "penalty": True}), ("experts", {"width": 20_000})]
+)
+def test_parts_that_are_large_enough_to_be_gathered_apart_follow_one_process(kind, more, layout):
+    settings = ["train.micro_batch_size=2", f"backend.activation_checkpointing={'penalty' not in more}"]
+    alone, sharded = (fit(kind, one, *settings, **more) for one in ("auto", layout))
+    assert difference(alone, sharded) < difference(alone, made(kind, **more)["model"].state_dict()) / 100
 
 
 @pytest.mark.slow

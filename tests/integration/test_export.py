@@ -135,7 +135,8 @@ def test_the_tutorial(monkeypatch):
     text = (ROOT / "docs/tutorial.md").read_text()
     write_folders(Path(), lambda index: (40 + index % 9, 50), photos=60)
     shutil.copytree("photos/bee", "new-photos")
-    for key, value in {"MODEL__PRETRAINED": "false", "DATA__IMAGE_SIZE": "32", "TRAIN__EPOCHS": "6"}.items():
+    smaller = {"MODEL__PRETRAINED": "false", "MODEL__ARGS__DEPTH": "1", "DATA__IMAGE_SIZE": "32", "TRAIN__EPOCHS": "6"}
+    for key, value in smaller.items():
         monkeypatch.setenv(f"TRAINER__{key}", value)
     commands = re.findall(r"^trainer (.+)", text.replace("\\\n", ""), re.MULTILINE)
     for words in commands:

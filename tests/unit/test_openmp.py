@@ -8,11 +8,11 @@ import pytest
 from support.runs import succeed
 
 SCRIPT = """
-import subprocess, sys, time, psutil, torch
+import resource, subprocess, sys, time, psutil, torch
 from trainer.utils.openmp import giving_way
 
 def sleeps():
-    count = lambda: sum(psutil.Process(one.id).num_ctx_switches().voluntary for one in psutil.Process().threads())
+    count = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
     before = count()
     for _ in range(200):
         values.add_(1)
