@@ -1,6 +1,8 @@
 """The image classifiers of transformers: their processors, training, and the export for `from_pretrained`."""
 
+import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from PIL import Image
 
 import trainer
 from support.images import CLASSES, write_table_set
-from support.runs import answer, difference, in_this_process, weights
+from support.runs import answer, difference, in_this_process, succeed, weights
 from trainer import UserError
 from trainer.engine.recipe import with_recipe
 from trainer.vision.models.processors import measured, processor_for
@@ -101,6 +103,14 @@ def test_an_exported_regression_gives_values_in_their_own_units(checkpoints):
     values, config = by_transformers("tuned", sorted(Path("set/train_images").iterdir()))
     assert config.problem_type == "regression"
     assert 5000 < values.mean() < 8000
+
+
+@pytest.mark.slow
+def test_an_export_in_a_new_process_prints_only_its_result(checkpoints, pictures, monkeypatch):
+    trainer.fit(f"model.name={checkpoints / 'resnet'}", f"data.source={pictures}", "train.steps=1", "run.dir=run")
+    monkeypatch.delenv("DS_ACCELERATOR", raising=False)
+    done = succeed("export", "run", "--format=hf", "--out=tuned", "--json", program=[sys.executable, "-m", "trainer"])
+    assert json.loads(done.stdout)["folder"] == "tuned"
 
 
 def test_a_published_head_is_scored_by_the_names_of_its_classes(checkpoints, pictures):

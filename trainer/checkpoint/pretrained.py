@@ -3,8 +3,9 @@
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
 from logging import ERROR, getLogger
@@ -139,7 +140,8 @@ def explaining(problem: str, advice: str = "Check the checkpoint's files, and up
     getLogger("torch.utils._pytree").setLevel(ERROR)  # it complains of torchao, which transformers imports
     logging.disable_progress_bar()
     try:
-        yield
+        with redirect_stdout(sys.stderr):  # saving imports DeepSpeed, which prints where the results go
+            yield
     except Exception as error:  # the hub's client, safetensors and each model have their own
         if isinstance(error, TrainerError) or is_out_of_memory(error):
             raise
