@@ -198,7 +198,8 @@ def _resolve(
         lengths = {plan.steps, earlier.steps} if earlier else {plan.steps}
         traits = traits_of(config, objects, data, core, probe.outputs, optimization, lengths, world)
     record = record.model_copy(update={"objects": described, "traits": traits})
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+    # A weight in 4 bits is packed, and has its own shape in its quant_state.
+    parameters = sum(getattr(one, "quant_state", one).shape.numel() for one in model.parameters())
     rows = math.ceil(plan.micro_batch_size * plan.micro_batches / plan.passes(world.processes))
     memory = footprint.total(config.backend, world.processes, rows) if footprint else None
     return RunSpec(
