@@ -67,7 +67,7 @@ def ours(kind, model, rows, batch, work, callbacks=()):
 
 
 def profiled(model, rows, batch, work):
-    """The shares of an SFT step on a CPU, and its arithmetic against that of one large product."""
+    """The shares of an SFT step on a CPU, and its arithmetic against that of one large product in its precision."""
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True)
 
     class Switch:
@@ -77,14 +77,22 @@ def profiled(model, rows, batch, work):
             elif run.step == len(rows) // batch:
                 profiler.stop()
 
-    seconds, _ = ours("sft", model, rows, batch, work, [Switch()])
-    operations = sorted(profiler.key_averages(), key=lambda one: -one.self_cpu_time_total)
-    square, times = torch.randn(2048, 2048), [settled_time(DEVICE)]
+    # The profiler's records break up the heap, which slows every copy. So the step's time is from a run without it.
+    seconds, _ = ours("sft", model, rows, batch, work)
+    ours("sft", model, rows, batch, Path(tempfile.mkdtemp(dir=work)), [Switch()])
+    operations = profiler.key_averages()
+
+    def share(*endings):
+        return round(sum(one.self_cpu_time_total for one in operations if one.key.endswith(endings)) / 1e6 / seconds, 2)
+
+    square = torch.randn(2048, 2048, dtype=torch.bfloat16 if has_fast_bf16(DEVICE) else torch.float32)
+    times = [settled_time(DEVICE)]
     for _ in range(10):
         torch.mm(square, square)
         times.append(settled_time(DEVICE))
     return {
-        "shares": {one.key: round(one.self_cpu_time_total / 1e6 / seconds, 3) for one in operations[:12]},
+        "products": share("mm", "mm_"),
+        "attention": share("attention_for_cpu", "attention_for_cpu_backward"),
         "gflops": round(sum(one.flops for one in operations) / seconds / 1e9),
         "peak_gflops": round(2 * 2048**3 / min(end - start for start, end in pairwise(times)) / 1e9),
     }

@@ -13,7 +13,7 @@ from trainer.tasks.named_metrics import IGNORED
 from trainer.utils.patching import replaced
 
 _SCORES_AT_A_TIME, _SCORES_AT_A_TIME_ON_A_GPU = 1 << 23, 1 << 27
-_WIDENED_AT_A_TIME = 1 << 22
+_WIDENED_AT_A_TIME, _ADDED_AT_A_TIME = 1 << 22, 1 << 19
 
 
 class Scaling(NamedTuple):
@@ -140,11 +140,17 @@ def _pass(
                 pairs = zip(slope.split(len(blocks[0]), 1), blocks, strict=True)
                 to_hidden[part] = sum(piece @ block.to(own.dtype) for piece, block in pairs) * factors
             if to_head[0] is not None:
-                scaled = (own * factors).to(hidden.dtype)
-                if hidden.dtype == torch.float32:
-                    to_head[0].addmm_(slope.T, scaled)
-                else:
-                    to_head[0].add_(slope.T @ scaled)
+                _add_product(to_head[0], slope.T, (own * factors).to(hidden.dtype))
             if to_head[1] is not None:
                 to_head[1].add_((slope * factors).sum(0))
     return found, to_hidden, to_head
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    # A CPU widens all of a product before it adds it, so it takes blocks that stay in the cache.
+    rows = max(1, _ADDED_AT_A_TIME // total.shape[1]) if total.is_cpu else len(total)
+    for block, own in zip(total.split(rows), left.split(rows), strict=True):
+        block.add_(own @ right)
