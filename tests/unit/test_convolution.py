@@ -87,6 +87,7 @@ def test_a_run_has_the_same_weights_up_to_rounding(pictures, tmp_path, strategy,
 
 def test_small_maps_in_bf16_have_the_gradients_of_float64():
     draws = random.Random(0)
+    torch.manual_seed(0)
     for _ in range(300):
         axes, taps, stride = draws.choice([1, 2, 2, 3]), draws.choice([3, 5, 7]), draws.choice([1, 2, 3])
         padding = draws.choice([taps // 2, "same"]) if stride == 1 else taps // 2

@@ -1,6 +1,7 @@
 """Packed rows and the fused head against a model's own forward pass, with real weights."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -152,3 +153,14 @@ def test_a_micro_batch_without_labels_gives_zeros():
     batch = Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, torch.full_like(ids, -100))
     task.losses(task.forward(lambda inputs: task.model(**inputs), batch), batch)["loss"].backward()
     assert not any(one.grad.any() for one in spec.model.parameters())
+
+
+def test_in_bf16_the_fused_heads_gradient_is_that_of_cross_entropy(monkeypatch):
+    monkeypatch.setattr(head, "_ADDED_AT_A_TIME", 16 * 7)  # several blocks, and a shorter last one
+    torch.manual_seed(0)
+    layer, hidden, labels = torch.nn.Linear(16, 50), torch.randn(1, 30, 16), torch.randint(50, (30,))
+    [expected] = torch.autograd.grad(functional.cross_entropy(layer(hidden)[0], labels), layer.weight)
+    model = SimpleNamespace(get_output_embeddings=lambda: layer, config=SimpleNamespace())
+    with torch.autocast("cpu"), head.fused_head(model, torch.arange(30), labels, is_uniform=True):
+        [found] = torch.autograd.grad(-layer(hidden)[:, 0].mean(), layer.weight)
+    assert 0 < (found - expected).abs().max() < 0.01 * expected.abs().max()
