@@ -139,7 +139,7 @@ def in_order(rows):
 
 
 def compared(kind, model, chats, options):
-    rows = rows_for(kind, chats[: (options.steps + WARM_UP) * options.batch])
+    rows = rows_for(kind, chats)
     words = transformers.AutoTokenizer.from_pretrained(model)
     timed = (
         row["prompt"] + side
@@ -195,18 +195,18 @@ def main():
     options, found = parser.parse_args(), {}
     os.environ.update(WANDB_MODE="disabled", HF_HUB_DISABLE_TELEMETRY="1")
     with tempfile.TemporaryDirectory() as folder:
-        work, count = Path(folder), max(LEAST_ROWS, (options.steps + WARM_UP) * options.batch)
+        work, count = Path(folder), (options.steps + WARM_UP) * options.batch
         model = options.model or write_model(work / "model", *((64, 2, 512) if options.small else (1024, 24, 49152)))
-        data = options.data or write_chats(work / "chats.jsonl", count, 10 if options.small else 250)
+        data = options.data or write_chats(work / "chats.jsonl", max(LEAST_ROWS, count), 10 if options.small else 250)
         for kind in options.only.split(","):
             layouts = ["fsdp"] if options.small else ["ddp", "zero2", "zero3", "fsdp"]
             if kind == "exact":
                 found[kind] = digests(model, data, layouts, work)
             elif kind == "profile":
-                rows = rows_for("sft", conversations(data)[: (options.steps + WARM_UP) * options.batch])
+                rows = rows_for("sft", conversations(data)[:count])
                 found[kind] = spawn(partial(profiled, model, rows, options.batch, work), 1)
             else:
-                found[kind] = compared(kind, model, conversations(data), options)
+                found[kind] = compared(kind, model, conversations(data)[:count], options)
             print(kind, found[kind], file=sys.stderr, flush=True)
     print(json.dumps(found))
     sys.exit(not found.get("exact", {}).get("are_the_same", True))

@@ -33,9 +33,9 @@ BACKENDS = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
 QUICK = [("awkward", backend, processes) for backend in BACKENDS for processes in (2, 3)]
 QUICK += [("bf16", "zero3", 2), ("bf16", "fsdp", 3), ("skipping", "ddp", 3), ("tangled", "fsdp", 2)]
 QUICK += [("muon", "zero3", 3), ("muon", "fsdp", 2), ("muon", "zero1", 2), ("lamb", "zero2", 3), ("lamb", "fsdp", 3)]
-EVERY = [(recipe, backend, processes) for recipe in list(RECIPES)[:4] for backend in BACKENDS for processes in (2, 3)]
+EVERY = [(recipe, backend, 3) for recipe in list(RECIPES)[:4] for backend in BACKENDS]
 CASES = quick_where(lambda recipe, _, processes: (recipe == "awkward") != (processes == 2), QUICK) + [
-    pytest.param(*case, marks=pytest.mark.slow) for case in EVERY if case not in QUICK and case[2] == 3
+    pytest.param(*case, marks=pytest.mark.slow) for case in EVERY if case not in QUICK
 ]
 
 

@@ -229,8 +229,8 @@ def test_qloras_losses_are_those_of_a_plain_peft_loop(root, strategy, processes)
     folder = run(processes, config)
     assert [row["train/loss"] for row in rows(folder)] == pytest.approx(_plain_qlora_losses(root), abs=1e-5)
     assert answer("eval", folder)["val_loss"] == pytest.approx(summary(folder)["val_loss"], abs=1e-4)
-    base_and_adapter = (load_file(Path(one, "model.safetensors")).values() for one in (root / "tiny", folder))
-    assert summary(folder)["parameters"] == sum(one.numel() for own in base_and_adapter for one in own)
+    base_and_adapter = *weights(root / "tiny").values(), *weights(folder).values()
+    assert summary(folder)["parameters"] == sum(one.numel() for one in base_and_adapter)
     answer("export", folder, "--format", "hf", "--merge", "--out", "out", "--json")
     assert answer("eval", "./out", f"data.source={root / 'sft.jsonl'}")["val_loss"] == pytest.approx(
         summary(folder)["val_loss"], abs=1e-3

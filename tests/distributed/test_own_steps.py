@@ -12,6 +12,7 @@ from support import steps
 from support.groups import in_group
 from support.runs import cut_at, difference, quick_where, rows, summary
 from support.steps import CONFIG, made
+from trainer.backend.fsdp_units import _LEAST_SIZE
 
 LAYOUTS = ["auto", "ddp", "zero2", "zero3", "fsdp"]
 KINDS = ["preference", "contrastive", "gan", "experts"]
@@ -23,9 +24,9 @@ def expected(kind, **arguments):
     return steps.plain_loop(made(kind, **arguments))
 
 
-def fit(kind, layout, *settings, processes=2, **arguments):
+def fit(kind, layout, *settings, processes=2, unit=_LEAST_SIZE, **arguments):
     def work():
-        with patch("trainer.backend.fsdp_units._LEAST_SIZE", 200_000):  # so that a narrower GAN has units of its own
+        with patch("trainer.backend.fsdp_units._LEAST_SIZE", unit):
             return trainer.fit(CONFIG, f"backend.strategy={layout}", settings, **made(kind, **arguments)).dir
 
     return in_group(1 if layout == "auto" else processes, work)
@@ -66,11 +67,12 @@ def test_it_has_one_digest_and_resumes_on_another_layout(kind, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["zero3", "fsdp"])
 @pytest.mark.parametrize(
-    ("kind", "more"), [("gan", {"width": 60_000, "penalty": True}), ("experts", {"width": 20_000})]
+    ("kind", "more", "unit"),  # with smaller units under FSDP, a GAN that is quick to train has some of its own
+    [("gan", {"width": 60_000, "penalty": True}, 200_000), ("experts", {"width": 20_000}, _LEAST_SIZE)],
 )
-def test_parts_that_are_large_enough_to_be_gathered_apart_follow_one_process(kind, more, layout):
+def test_parts_that_are_large_enough_to_be_gathered_apart_follow_one_process(kind, more, unit, layout):
     settings = ["train.micro_batch_size=2", f"backend.activation_checkpointing={'penalty' not in more}"]
-    alone, sharded = (fit(kind, one, *settings, **more) for one in ("auto", layout))
+    alone, sharded = (fit(kind, one, *settings, unit=unit, **more) for one in ("auto", layout))
     assert difference(alone, sharded) < difference(alone, made(kind, **more)["model"].state_dict()) / 100
 
 

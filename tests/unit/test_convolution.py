@@ -5,13 +5,12 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
 import trainer
 from support.groups import in_group
-from support.runs import difference
+from support.runs import difference, weights
 from trainer.backend import convolution
 from trainer.backend.small_maps import padding_small_maps
 
@@ -107,5 +106,5 @@ def test_a_run_in_bf16_leaves_alone_the_weights_that_meet_only_padding(pictures)
     keys = "train.steps=3", "train.batch_size=8", "optim.weight_decay=0", "backend.precision=bf16", "log.report=false"
     before = layers[1].weight.detach().clone()
     folder = trainer.fit(f"data.source={pictures}", keys, model=nn.Sequential(*layers)).dir
-    moved = (load_file(f"{folder}/model.safetensors")["1.weight"] != before).flatten(0, 1).any(0)
+    moved = (weights(folder)["1.weight"] != before).flatten(0, 1).any(0)
     assert moved.nonzero().tolist() == [[1, 1]]
