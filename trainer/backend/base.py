@@ -21,6 +21,7 @@ from trainer.backend.ema import Ema
 from trainer.backend.gradients import dense_embeddings, graph_of, refuse_sparse, without_empty_parameters, without_nans
 from trainer.backend.guard import Guard
 from trainer.backend.half_weights import norms_in_fp32
+from trainer.backend.hardware import has_spinning_kernels
 from trainer.backend.layout import Layout
 from trainer.backend.loss_scale import LossScale
 from trainer.backend.passes import Passes
@@ -44,6 +45,7 @@ from trainer.optim import Optimization
 from trainer.optim.phases import PhasedOptimizer
 from trainer.optim.state import encoded, restore
 from trainer.utils import some_of
+from trainer.utils.openmp import threads_apart
 from trainer.utils.patching import replaced
 
 
@@ -132,6 +134,7 @@ class Backend(ABC):
                 closing(Guard(self.world, self.optimizer, scales_loss, spike_sigma))
             )
             self._passes = Passes(self.config, self.plan, self.world, self.layout.precision)
+            self._has_spinning_kernels = has_spinning_kernels(self.model, self.world.device)
             self._modes.train()
             self._cleanup = self._cleanup.pop_all()
         return self
@@ -281,7 +284,8 @@ class Backend(ABC):
             loss = self.guard.watched(loss)
         if self.layout.whole_modules and not micro_batch.is_padding:
             self._whole_modules.note(loss)
-        self._backward(loss, micro_batch)
+        with threads_apart() if self._has_spinning_kernels else nullcontext():
+            self._backward(loss, micro_batch)
 
     def _backward(self, loss: Tensor, micro_batch: MicroBatch) -> None:
         weight = micro_batch.weight * micro_batch.share

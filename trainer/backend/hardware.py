@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from trainer.config.schema import BackendConfig
 from trainer.errors import UserError
@@ -59,6 +60,12 @@ def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cpu":
         return torch.cpu._is_avx512_bf16_supported()
     return device.type == "cuda" and runs_bf16(device)
+
+
+def has_spinning_kernels(model: nn.Module, device: torch.device) -> bool:
+    """With AVX-512, the threads of oneDNN's convolution gradient wait for each other up to twice an image."""
+    is_wide = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_wide and any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules())
 
 
 def peak_memory(device: torch.device) -> int:

@@ -14,6 +14,7 @@ import torch
 
 _PAUSE_SOFT = 1
 _SECONDS_BETWEEN_LOOKS, _MOST_OVERLOAD = 0.2, 0.4  # the latter in cores
+_cores_are_shared = threading.Event()
 
 
 @cache
@@ -41,6 +42,30 @@ def giving_way() -> Iterator[None]:
 
 
 @contextmanager
+def threads_apart() -> Iterator[None]:
+    """Keeps two threads off each other's core while other work needs the cores, for a block that starts no thread.
+
+    This is for kernels whose threads never sleep while they wait, as on one core each wait takes a whole time slice.
+    A larger team is left alone, because GNU OpenMP restarts its threads, which would inherit the first one's core.
+    """
+    with ExitStack() as stack:
+        if _cores_are_shared.is_set() and torch.get_num_threads() == 2:
+            cores, own = os.sched_getaffinity(0), {_function("sched_getcpu")()}
+            # Threads that the user has bound stay where they are.
+            if cores - own and (other := _second_thread()) and os.sched_getaffinity(other) == cores:
+                for thread, allowed in ((0, own), (other, cores - own)):
+                    stack.callback(os.sched_setaffinity, thread, cores)
+                    os.sched_setaffinity(thread, allowed)
+        yield
+
+
+def _second_thread() -> int | None:
+    team: set[int] = set()
+    _function("GOMP_parallel")(ctypes.CFUNCTYPE(None)(lambda: team.add(threading.get_native_id())), None, 2, 0)
+    return next(iter(team - {threading.get_native_id()}), None)
+
+
+@contextmanager
 def _in_a_thread(work: Callable[[threading.Event], None]) -> Iterator[None]:
     thread = threading.Thread(target=work, args=[ended := threading.Event()], daemon=True)
     thread.start()
@@ -61,6 +86,8 @@ def _watch(ended: threading.Event) -> None:
             is_shared = threads > 1 and others + threads > len(cores) + _MOST_OVERLOAD
             if is_shared and not was_shared:
                 idle_team.enter_context(_in_a_thread(_keep_an_idle_team))
+                idle_team.callback(_cores_are_shared.clear)
+                _cores_are_shared.set()
             elif not is_shared:
                 idle_team.close()
             last, was_shared = now, is_shared
