@@ -133,7 +133,7 @@ def input_bound(bench: Bench) -> None:
         rates = table(f"Input-bound, random resized crop to 224, {epochs}", runs, rate)
         ratio = rates["trainer"] / max(rates["plain"], rates["timm"])
         bench.judge(f"Input-bound, {epochs}, against the faster peer", ratio, target)
-    parts = {"from the third": slice(1, None), "the second, which fills the pack": slice(2)}
+    parts = {"from the third": slice(1, None), "the second, which may read the pack from the disk": slice(2)}
     apart = {name: [replace(one, marks=one.marks[part]) for one in runs["trainer"]] for name, part in parts.items()}
     table("The trainer's later epochs", apart)
 

@@ -38,6 +38,7 @@ class PackFile:
         self.is_open_to_more = False
         self._mapped: mmap.mmap | None = None
         self._checked = np.zeros(rows, bool)  # a process checks another's record when it first reads it
+        self._asked_for = np.zeros(rows, bool)
         self._is_damaged = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -87,6 +88,19 @@ class PackFile:
     def size(self) -> int:
         mapped = self._mapped or self._map()
         return mapped.size() if mapped else 0
+
+    def read_ahead(self, rows: np.ndarray) -> None:
+        """Asks the disk for all rows that this process has not met, where page faults would wait for each in turn."""
+        rows = rows[(self.entries()[rows] > 0) & ~self._asked_for[rows]]
+        if not len(rows) or not (mapped := self._mapped):
+            return
+        self._asked_for[rows] = True
+        mapped = (self._map() or mapped) if mapped.size() > len(mapped) else mapped
+        starts = [start for start in (self.entries()[rows] // 2).tolist() if start + _RECORD.size <= len(mapped)]
+        for start in starts:
+            _ask_for(mapped, start, _RECORD.size)
+        for start in starts:
+            _ask_for(mapped, start, _RECORD.size + _RECORD.unpack_from(mapped, start)[1] + _CHECKSUM.size)
 
     def get(self, row: int) -> np.ndarray | bytes | None:
         """Pixels, as a read-only view of the file, or an encoded image. None if it is not held, or is damaged."""
@@ -138,6 +152,11 @@ class PackFile:
             pass  # another process was first
         except OSError as error:
             log.warning(f"Cannot finish the pack {self.path}: {error.strerror}. The next start tries again.")
+
+
+def _ask_for(mapped: mmap.mmap, start: int, length: int) -> None:
+    before = start % mmap.PAGESIZE
+    mapped.madvise(mmap.MADV_WILLNEED, start - before, min(before + length, len(mapped)))
 
 
 def _record(mapped: mmap.mmap, row: int, checked: np.ndarray) -> np.ndarray | bytes | None:

@@ -92,6 +92,10 @@ class EncodedSource(Source, FileRecords):
             return decode(held, self.name(index))
         return self.shrinking.read(held, self.name(index), self.decoding).pixels
 
+    def read_ahead(self, indices: np.ndarray) -> None:
+        if self.pack:
+            self.pack.file.read_ahead(self.places[indices])
+
     def part(self, index: int, box_of: Callable[[int, int], Box], may_keep: bool) -> np.ndarray:
         """Only an image that is to be kept decoded, or is shrunk first, is decoded whole."""
         pack, row = self.pack, int(self.places[index])

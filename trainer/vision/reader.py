@@ -60,6 +60,8 @@ class Reader:
             read = Read(self.empty(len(indices), geometry.size), {}, {})
             places, draws = read.pixels.numpy(), geometry.draws(self.seed, request.epoch, request.keys)
             is_stored = block is None and self.decoded is None
+            if is_stored:
+                source.read_ahead(indices)
 
             # Filling a pack slows an epoch by a third, which a run of one epoch would not win back.
             may_keep = request.comes_again or request.epoch > 0 or not source.is_lazy

@@ -34,6 +34,9 @@ class Source(Records):
         """Returns the image's shape before any shrinking. A file is not decoded for it."""
         return self.image(index).shape
 
+    def read_ahead(self, indices: np.ndarray) -> None:
+        """Says that these images will be read next."""
+
     def part(self, index: int, box_of: Callable[[int, int], Box], may_keep: bool) -> np.ndarray:
         """Returns a part of an image. `box_of` takes its height and width, and `may_keep` lets a pack take it."""
         return part_of(self.image(index), box_of)
