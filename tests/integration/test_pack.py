@@ -200,6 +200,19 @@ def test_writers_that_race_and_are_killed_leave_only_whole_images():
     assert all(np.array_equal(file.get(row), pixels_for(row)) for row in np.flatnonzero(file.entries()).tolist())
 
 
+def test_reading_ahead_asks_once_for_all_of_each_record_that_is_held(monkeypatch):
+    (file := PackFile(Path("a.pack"), 4)).open()
+    contents, asked, ask = {2: b"b" * 9000, 0: b"a" * 5000}, [], pack_file._ask_for
+    for row, content in contents.items():
+        file.put(row, content)
+    monkeypatch.setattr(pack_file, "_ask_for", lambda *given: asked.append(given[1:]) or ask(*given))
+    file.read_ahead(np.arange(4))
+    stored, count = file.draft.read_bytes(), len(asked)
+    assert all(any(one in stored[start : start + size] for start, size in asked) for one in contents.values())
+    file.read_ahead(np.arange(4))
+    assert len(asked) == count
+
+
 def test_a_stored_version_1_pack_opens_and_is_as_the_docs_say():
     """Never make it again: it stands for what users have stored."""
     path, pixels = Path(shutil.copy(ROOT / "tests/stored/pack-v1.pack", ".")), np.arange(18).reshape(2, 3, 3)
@@ -224,6 +237,7 @@ def test_a_stored_version_2_pack_is_as_the_docs_say_and_no_flipped_bit_gives_oth
             damaged[bit // 8] ^= 1 << bit % 8
         (path := Path(f"{bit}.pack")).write_bytes(damaged)
         (file := PackFile(path, 3)).open()
+        file.read_ahead(np.arange(3))
         first, second, third = map(file.get, range(3))
         assert np.array_equal(first, pixels) or (bit is not None and first is None)
         assert second is None and (third == b"encoded" or (bit is not None and third is None))
