@@ -25,10 +25,12 @@ def error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
-@pytest.mark.parametrize("sizes", [(3, 5, 7, 4, 4), (2, 8, 3, 7, 14), (5, 4, 4, 1, 9), (1, 1, 1, 8, 5)])
+@pytest.mark.parametrize(
+    "sizes", [(3, 5, 7, 4, 4), (2, 8, 3, 7, 14), (5, 4, 4, 1, 9), (1, 1, 1, 8, 5), (9, 2, 3, 6, 6)]
+)
 @pytest.mark.parametrize("wanted", [(0, 1), (0,), (1,)])
 def test_the_result_and_its_gradients_are_pytorchs(sizes, wanted, monkeypatch):
-    monkeypatch.setattr(convolution, "_MOST_VALUES", 1000)
+    monkeypatch.setattr(convolution, "_VALUES_IN_A_CACHE", 1)
     *given, arriving = tensors(*sizes)
     results = []
     for dtype in (torch.float32, torch.float64):
@@ -52,16 +54,18 @@ def test_a_gradient_can_be_differentiated():
 @pytest.mark.parametrize(
     ("sizes", "settings", "is_lowered"),
     [
-        ((16, 96, 96, 8, 8), {}, True),
-        ((15, 96, 96, 8, 8), {}, False),
-        ((16, 64, 96, 8, 8), {}, False),
-        ((16, 96, 96, 5, 5), {}, False),
-        *(((16, 96, 96, 8, 8), {name: 2}, False) for name in ("stride", "padding", "dilation")),
+        ((16, 192, 192, 8, 8), {}, True),
+        ((15, 192, 192, 8, 8), {}, False),
+        ((8, 64, 64, 32, 32), {}, True),
+        ((7, 64, 64, 32, 32), {}, False),
+        ((8, 48, 192, 32, 32), {}, False),
+        ((16, 192, 192, 5, 5), {}, False),
+        *(((16, 192, 192, 8, 8), {name: 2}, False) for name in ("stride", "padding", "dilation")),
     ],
 )
 def test_the_shapes_alone_decide(sizes, settings, is_lowered):
     x, weight, _ = tensors(*sizes)
-    arguments = {"bias": torch.arange(96.0), "padding": 1} | settings
+    arguments = {"bias": torch.arange(float(len(weight))), "padding": 1} | settings
     found = convolution.conv2d(x.requires_grad_(), weight, **arguments)
     assert any("Lowered" in node.name() for node, _ in found.grad_fn.next_functions if node) == is_lowered
     assert error(found, functional.conv2d(x, weight, **arguments)) < 2e-6
@@ -69,8 +73,8 @@ def test_the_shapes_alone_decide(sizes, settings, is_lowered):
 
 def wide_net():
     torch.manual_seed(0)
-    layers = nn.Conv2d(3, 96, 1), nn.Conv2d(96, 96, 3, padding=1), nn.SiLU(inplace=True), nn.AdaptiveAvgPool2d(1)
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(96, 3))
+    layers = nn.Conv2d(3, 128, 1), nn.Conv2d(128, 128, 3, padding=1), nn.SiLU(inplace=True), nn.AdaptiveAvgPool2d(1)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128, 3))
 
 
 @pytest.mark.skipif(not convolution.can_lower(), reason="this CPU keeps PyTorch's convolutions")

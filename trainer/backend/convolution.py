@@ -16,8 +16,8 @@ _plain_conv2d = functional.conv2d
 _OUT, _IN = 4, 6  # the sides of a tile
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # of the interpolation. Whole numbers would round several times more
 # Beyond these, the maps cost more than the products save: see benchmarks/convolutions.py.
-_LEAST_CHANNELS, _LEAST_TILES, _MOST_PADDING = 96, 64, 1.35
-_MOST_VALUES = 1 << 23  # that are mapped at a time
+_LEAST_CHANNELS, _LEAST_TILES, _LEAST_WORK, _MOST_PADDING = 64, 64, 1 << 21, 1.35
+_VALUES_IN_A_CACHE = 1 << 18  # of one thread
 
 
 def can_lower() -> bool:
@@ -48,7 +48,8 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
     is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
     is_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     rows, columns = _tiles_of(x)
-    fills = len(x) * rows * columns >= _LEAST_TILES and rows * columns * _OUT**2 <= _MOST_PADDING * x[0, 0].numel()
+    least = max(_LEAST_TILES, _LEAST_WORK / weight.shape[:2].numel())
+    fills = len(x) * rows * columns >= least and rows * columns * _OUT**2 <= _MOST_PADDING * x[0, 0].numel()
     return fills and is_fp32 and not is_traced and x.is_contiguous(memory_format=torch.channels_last)
 
 
@@ -107,7 +108,10 @@ def _tiles_of(images: Tensor) -> tuple[int, int]:
 
 
 def _in_parts(*batches: Tensor) -> list[tuple[Tensor, ...]]:
-    size = max(1, _MOST_VALUES // max(one[0].numel() for one in batches) * _OUT**2 // _IN**2)
+    """A part stays in the cache, unless the kernels, which each part reads again, are the larger."""
+    kernels = _IN**2 * batches[0].shape[1] * batches[1].shape[1]
+    values = max(_VALUES_IN_A_CACHE * torch.get_num_threads(), 2 * kernels)
+    size = max(1, values * _OUT**2 // _IN**2 // max(one[0].numel() for one in batches))
     return [one.split(size) for one in batches]
 
 
