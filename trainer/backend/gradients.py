@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 from trainer.errors import UserError
 from trainer.models.calling import logits_of
 
+_WIDENED_AT_A_TIME = 1 << 17
+
 
 @contextmanager
 def dense_embeddings(model: nn.Module) -> Iterator[None]:
@@ -100,10 +102,16 @@ def without_nans(losses: Sequence[Tensor], but: Sequence[Tensor] = ()) -> None:
 def squared_norm(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
     """Returns the squared norm for the log. In fp32, it would be off in the fifth digit, by how a tensor is cut."""
     dtype = torch.float32 if device.type == "mps" else torch.float64
+    if device.type == "cpu":  # which makes a copy in float64
+        gradients = [part for one in gradients for part in _in_parts(one)]
     norms = (
         torch._foreach_norm(list(gradients), 2, dtype) if gradients else [torch.zeros((), dtype=dtype, device=device)]
     )
     return torch.stack(norms).square().sum()
+
+
+def _in_parts(tensor: Tensor) -> Sequence[Tensor]:
+    return tensor.view(-1).split(_WIDENED_AT_A_TIME) if tensor.is_contiguous() else [tensor]
 
 
 def finite_if_all_are(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
