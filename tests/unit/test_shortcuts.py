@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from support import text
 from trainer import load_config
+from trainer.backend.torch_flags import deterministic
 from trainer.data import Batch
 from trainer.distributed.world import alone
 from trainer.engine.batch_size import kept_for_a_sample
@@ -18,7 +19,8 @@ from trainer.engine.objects import UserObjects
 from trainer.engine.resolve import resolve_run
 from trainer.models.cheap_activations import remaking_cheap_activations
 from trainer.models.placeholders import load_all
-from trainer.text import head, scoring
+from trainer.text import attention, head, scoring
+from trainer.text.packing import Document
 from trainer.text.scoring import Shortcuts
 from trainer.text.shortcuts import proven_shortcuts
 
@@ -110,6 +112,25 @@ def test_rows_compute_a_common_system_prompt_once_and_get_their_own_scores():
     assert load_all(spec.task.model)(**seen)["scores"].tolist() == pytest.approx(expected.tolist(), rel=1e-5)
 
 
+@pytest.mark.parametrize("shared", [10, 150])
+def test_a_row_with_a_shared_start_attends_as_a_whole_one_does_and_keeps_a_mask_only_if_that_is_smaller(shared):
+    torch.manual_seed(0)
+    query, key, value = given = [torch.randn(1, heads, 300, 4, requires_grad=True) for heads in (4, 2, 2)]
+    kept, places = [], [*range(shared), *range(200, 300)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one.shape[-2:]) or one, lambda one: one):
+        found = attention._one_by_one(*given, [Document(200), Document(100, 0, shared)], 0, None)[:, 200:]
+    whole = query[:, :, places], key[:, :, places], value[:, :, places]
+    expected = functional.scaled_dot_product_attention(*whole, is_causal=True, enable_gqa=True)[:, :, shared:]
+    results = [(one, *torch.autograd.grad(one.square().sum(), given)) for one in (found, expected.transpose(1, 2))]
+    torch.testing.assert_close(*results)
+    assert ((100, len(places)) in kept) == (shared > 100)
+
+
+def test_the_head_is_proven_whatever_new_memory_holds():
+    with deterministic():  # which fills it with NaN
+        assert resolved("sft", "Llama").task.model.shortcuts == BOTH
+
+
 def test_an_adapter_on_a_base_in_bf16_has_its_head_fused_however_large_that_is(monkeypatch):
     monkeypatch.setattr(head, "_WIDENED_AT_A_TIME", 16 * 7)
     assert resolved(["sft", "lora"], "Llama", dtype=torch.bfloat16).task.model.shortcuts == BOTH
@@ -156,7 +177,7 @@ def test_a_micro_batch_without_labels_gives_zeros():
 
 
 def test_in_bf16_the_fused_heads_gradient_is_that_of_cross_entropy(monkeypatch):
-    monkeypatch.setattr(head, "_ADDED_AT_A_TIME", 16 * 7)  # several blocks, and a shorter last one
+    monkeypatch.setattr(head, "_IN_THE_CACHE", 16 * 7)  # several blocks, and a shorter last one
     torch.manual_seed(0)
     layer, hidden, labels = torch.nn.Linear(16, 50), torch.randn(1, 30, 16), torch.randint(50, (30,))
     [expected] = torch.autograd.grad(functional.cross_entropy(layer(hidden)[0], labels), layer.weight)

@@ -30,7 +30,8 @@ class Weightless(TorchDispatchMode):
         if (at := _PRODUCTS.get(kind)) is not None and is_placeholder(args[at + 1]):
             left, columns = args[at], args[at + 1].shape[-1]
             repeated = left.index_select(-1, (torch.arange(columns) * 7 + 1) % left.shape[-1])
-            return repeated + args[0] if at else repeated
+            result = repeated + args[0] if at else repeated
+            return kwargs["out"].resize_(result.shape).copy_(result) if "out" in kwargs else result
         if kind is _aten.embedding and is_placeholder(args[0]):
             return torch.sin((args[1][..., None] + 1) * torch.arange(1.0, args[0].shape[1] + 1)).to(args[0].dtype)
         if kind in (_aten._to_copy, _aten.clone) and args[0].ndim > 1 and is_placeholder(args[0]):

@@ -79,9 +79,11 @@ def _one_by_one(
     keys, values = (_whole_rows(one, documents, 2) for one in (key, value))
     for own, known, said, document in zip(query.split(lengths, 2), keys, values, documents, strict=True):
         shared, mask = document.shared, None
-        if shared or cap or 0 < window < known.shape[2]:
+        if shared > own.shape[2] or cap or 0 < window < known.shape[2]:
             mask = torch.ones(own.shape[2], known.shape[2], dtype=torch.bool, device=own.device).tril(shared)
             mask = mask.triu(shared - window + 1) if window else mask
+        elif shared:  # idle queries cost less than a mask, which would be kept, and computed in full
+            own = joined([own.new_zeros(()).expand(*own.shape[:2], shared, own.shape[3]), own], 2)
         groups = own.shape[1] // known.shape[1]
         if groups > 1 and (cap or not own.is_cpu):  # on CUDA, few kernels take grouped heads
             known, said = known.repeat_interleave(groups, 1), said.repeat_interleave(groups, 1)
@@ -93,7 +95,7 @@ def _one_by_one(
             output = functional.scaled_dot_product_attention(
                 own, known, said, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
             )
-        outputs.append(output.transpose(1, 2))
+        outputs.append((output[:, :, shared:] if mask is None and shared else output).transpose(1, 2))
     return joined(outputs, 1)
 
 

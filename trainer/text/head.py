@@ -12,8 +12,8 @@ from trainer.models.placeholders import is_placeholder
 from trainer.tasks.named_metrics import IGNORED
 from trainer.utils.patching import replaced
 
-_SCORES_AT_A_TIME, _SCORES_AT_A_TIME_ON_A_GPU = 1 << 23, 1 << 27
-_WIDENED_AT_A_TIME, _ADDED_AT_A_TIME = 1 << 22, 1 << 19
+_SCORES_AT_A_TIME, _SCORES_AT_A_TIME_ON_A_GPU = 1 << 25, 1 << 27
+_WIDENED_AT_A_TIME, _IN_THE_CACHE = 1 << 22, 1 << 19
 
 
 class Scaling(NamedTuple):
@@ -119,31 +119,41 @@ def _pass(
         blocks = (
             weight.split(max(1, _WIDENED_AT_A_TIME // weight.shape[1])) if is_widened else [weight.to(hidden.dtype)]
         )
+        room = hidden.new_empty(min(rows, len(hidden)), len(weight))
         for part in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
             own, wanted, counts = hidden[part], labels[part, None].clamp(min=0), labels[part, None] != IGNORED
-            parts = [own @ block.to(own.dtype).T for block in blocks]
-            scores = (torch.cat(parts, 1) if is_widened else parts[0]).float()
-            del parts
-            scores = scores if bias is None else scores.add_(bias)
-            scores = scores if scaling.factor == 1 else scores.mul_(scaling.factor)
-            bent = scores.div_(scaling.cap).tanh_() if scaling.cap else None
-            logs = (scores if bent is None else bent * (scaling.cap or 1)).log_softmax(1)
-            chosen = logs.gather(1, wanted)
-            found[part] = torch.cat([chosen, (chosen >= logs.amax(1, keepdim=True)).float()], 1) * counts
-            if not (for_hidden or for_head):
-                continue
-            # This is the gradient's negative, which spares a pass over the scores.
-            slope = logs.exp_().scatter_(1, wanted, chosen.expm1())
-            slope = (slope if bent is None else slope.mul_(1 - bent.square_())).to(hidden.dtype)
+            scores = room[: len(own)]
+            pieces = list(zip(scores.split(len(blocks[0]), 1), blocks, strict=True))
+            for piece, block in pieces:
+                torch.mm(own, block.to(own.dtype).T, out=piece)
+            found[part] = _into_slopes(scores, wanted, bias, scaling, for_hidden or for_head) * counts
             factors = counts * -scaling.factor if weights is None else counts * -scaling.factor * weights[part]
             if to_hidden is not None:
-                pairs = zip(slope.split(len(blocks[0]), 1), blocks, strict=True)
-                to_hidden[part] = sum(piece @ block.to(own.dtype) for piece, block in pairs) * factors
+                to_hidden[part] = sum(piece @ block.to(own.dtype) for piece, block in pieces) * factors
             if to_head[0] is not None:
-                _add_product(to_head[0], slope.T, (own * factors).to(hidden.dtype))
+                _add_product(to_head[0], scores.T, (own * factors).to(hidden.dtype))
             if to_head[1] is not None:
-                to_head[1].add_((slope * factors).sum(0))
+                to_head[1].add_((scores * factors).sum(0))
     return found, to_hidden, to_head
+
+
+def _into_slopes(scores: Tensor, labels: Tensor, bias: Tensor | None, scaling: Scaling, is_needed: bool) -> Tensor:
+    """Returns the two columns. If that `is_needed`, it overwrites the scores with their gradient's negative."""
+    rows = max(4 * torch.get_num_threads(), _IN_THE_CACHE // scores.shape[1]) if scores.is_cpu else len(scores)
+    found = []
+    for place, wanted in zip(scores.split(rows), labels.split(rows), strict=True):
+        own = place.float()
+        own = own if bias is None else own.add_(bias)
+        own = own if scaling.factor == 1 else own.mul_(scaling.factor)
+        bent = own.div_(scaling.cap).tanh_() if scaling.cap else None
+        own = own if bent is None else bent * (scaling.cap or 1)
+        logs = torch.log_softmax(own, 1, out=own if own.is_cpu else None)
+        chosen = logs.gather(1, wanted)
+        found.append(torch.cat([chosen, (chosen >= logs.amax(1, keepdim=True)).float()], 1))
+        if is_needed:
+            slope = logs.exp_().scatter_(1, wanted, chosen.expm1())
+            place.copy_(slope if bent is None else slope.mul_(1 - bent.square_()))
+    return torch.cat(found)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -151,6 +161,6 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
         return
     # A CPU widens all of a product before it adds it, so it takes blocks that stay in the cache.
-    rows = max(1, _ADDED_AT_A_TIME // total.shape[1]) if total.is_cpu else len(total)
+    rows = max(1, _IN_THE_CACHE // total.shape[1]) if total.is_cpu else len(total)
     for block, own in zip(total.split(rows), left.split(rows), strict=True):
         block.add_(own @ right)
