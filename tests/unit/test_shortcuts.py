@@ -1,8 +1,10 @@
 """Packed rows and the fused head against a model's own forward pass, with real weights."""
 
 from contextlib import nullcontext
+from copy import deepcopy
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 import transformers
@@ -12,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from support import text
 from trainer import load_config
 from trainer.backend.torch_flags import deterministic
+from trainer.config.text import LoraConfig
 from trainer.data import Batch
 from trainer.distributed.world import alone
 from trainer.engine.batch_size import kept_for_a_sample
@@ -20,6 +23,7 @@ from trainer.engine.resolve import resolve_run
 from trainer.models.cheap_activations import remaking_cheap_activations
 from trainer.models.placeholders import load_all
 from trainer.text import attention, head, scoring
+from trainer.text.models import with_adapter
 from trainer.text.packing import Document
 from trainer.text.scoring import Shortcuts
 from trainer.text.shortcuts import proven_shortcuts
@@ -129,6 +133,22 @@ def test_a_row_with_a_shared_start_attends_as_a_whole_one_does_and_keeps_a_mask_
 def test_the_head_is_proven_whatever_new_memory_holds():
     with deterministic():  # which fills it with NaN
         assert resolved("sft", "Llama").task.model.shortcuts == BOTH
+
+
+@pytest.mark.parametrize("kind", ["Qwen2", "GPT2"])
+def test_an_adapter_computes_what_pefts_own_does(kind):
+    text.checkpoint("tiny", kind, "LMHeadModel" if kind == "GPT2" else "ForCausalLM")
+    base, ids = transformers.AutoModelForCausalLM.from_pretrained("tiny"), torch.randint(9, (2, 7))
+    ours = with_adapter(deepcopy(base), LoraConfig(rank=4, alpha=12, dropout=0.2), (), False)
+    theirs, found = peft.get_peft_model(base, deepcopy(ours.active_peft_config)).train(), []
+    for model in (ours, theirs):
+        torch.manual_seed(0)
+        trained = [torch.nn.init.normal_(one, std=0.1) for one in model.parameters() if one.requires_grad]
+        output = model(input_ids=ids, labels=ids)
+        with model.disable_adapter():
+            without = model(input_ids=ids).logits
+        found.append((output.logits, without, *torch.autograd.grad(output.loss, trained)))
+    torch.testing.assert_close(*found)
 
 
 def test_an_adapter_on_a_base_in_bf16_has_its_head_fused_however_large_that_is(monkeypatch):

@@ -13,7 +13,7 @@ from trainer.tasks.named_metrics import IGNORED
 from trainer.utils.patching import replaced
 
 _SCORES_AT_A_TIME, _SCORES_AT_A_TIME_ON_A_GPU = 1 << 25, 1 << 27
-_WIDENED_AT_A_TIME, _IN_THE_CACHE = 1 << 22, 1 << 19
+_WIDENED_AT_A_TIME, _IN_THE_CACHE = 1 << 21, 1 << 19
 
 
 class Scaling(NamedTuple):

@@ -131,6 +131,8 @@ def with_adapter(model: Any, lora: LoraConfig, new: Collection[str], classifies:
     import peft
     from transformers.pytorch_utils import Conv1D
 
+    from trainer.text.lora import fuse_adapters
+
     assert lora.rank
     layers = [path for path, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D | nn.Embedding)]
     targets: Any = [lora.targets] if isinstance(lora.targets, str) else list(lora.targets)
@@ -155,7 +157,9 @@ def with_adapter(model: Any, lora: LoraConfig, new: Collection[str], classifies:
     for path in settings.modules_to_save or ():  # peft copies them
         load_all(model.get_submodule(path))
     with explaining("peft cannot adapt this model", "Check lora.targets."):
-        return peft.get_peft_model(model, settings).train()
+        adapted = peft.get_peft_model(model, settings).train()
+    fuse_adapters(adapted)
+    return adapted
 
 
 def _all_linear(model: Any) -> str | list[str]:
