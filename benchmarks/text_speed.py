@@ -77,13 +77,14 @@ def profiled(model, rows, batch, work):
             elif run.step == len(rows) // batch:
                 profiler.stop()
 
-    # The profiler's records break up the heap, which slows every copy. So the step's time is from a run without it.
+    # The profiler's records break up the heap, which slows every copy. So the arithmetic is timed without it.
     seconds, _ = ours("sft", model, rows, batch, work)
     ours("sft", model, rows, batch, Path(tempfile.mkdtemp(dir=work)), [Switch()])
     operations = profiler.key_averages()
 
     def share(*endings):
-        return round(sum(one.self_cpu_time_total for one in operations if one.key.endswith(endings)) / 1e6 / seconds, 2)
+        own = sum(one.self_cpu_time_total for one in operations if one.key.endswith(endings))
+        return round(own / sum(one.self_cpu_time_total for one in operations), 2)
 
     square = torch.randn(2048, 2048, dtype=torch.bfloat16 if has_fast_bf16(DEVICE) else torch.float32)
     times = [settled_time(DEVICE)]
