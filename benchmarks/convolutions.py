@@ -14,26 +14,9 @@ from trainer.backend.allocator import keeping_freed_tensors
 from trainer.backend.convolution import Lowered
 
 # The batch, the channels and the side of the maps.
-SHAPES = [
-    (64, 32, 32),
-    (64, 64, 32),
-    (64, 96, 16),
-    (64, 128, 16),
-    (64, 256, 8),
-    (64, 512, 4),
-    (32, 512, 4),
-    (16, 512, 4),
-]
-SHAPES += [
-    (16, 64, 56),
-    (16, 128, 28),
-    (16, 256, 14),
-    (16, 512, 7),
-    (64, 256, 6),
-    (4, 128, 16),
-    (16, 64, 8),
-    (256, 64, 4),
-]
+SHAPES = [(64, 32, 32), (64, 64, 32), (64, 96, 16), (64, 128, 16), (64, 256, 8), (64, 512, 4), (32, 512, 4)]
+SHAPES += [(16, 512, 4), (16, 64, 56), (16, 128, 28), (16, 256, 14), (16, 512, 7), (64, 256, 6), (4, 128, 16)]
+SHAPES += [(16, 64, 8), (256, 64, 4)]
 
 
 def seconds(convolve, x, weight):
