@@ -78,19 +78,19 @@ def _in_a_thread(work: Callable[[threading.Event], None]) -> Iterator[None]:
 
 def _watch(ended: threading.Event) -> None:
     cores, idle_team = os.sched_getaffinity(0), ExitStack()
-    last, was_shared = (time.monotonic(), _seconds_of_others(cores)), False
+    last = time.monotonic(), _seconds_of_others(cores)
     with idle_team:
         while not ended.wait(_SECONDS_BETWEEN_LOOKS):
             now, threads = (time.monotonic(), _seconds_of_others(cores)), torch.get_num_threads()
             others = (now[1] - last[1]) / (now[0] - last[0])
             is_shared = threads > 1 and others + threads > len(cores) + _MOST_OVERLOAD
-            if is_shared and not was_shared:
+            if is_shared and not _cores_are_shared.is_set():
                 idle_team.enter_context(_in_a_thread(_keep_an_idle_team))
                 idle_team.callback(_cores_are_shared.clear)
                 _cores_are_shared.set()
             elif not is_shared:
                 idle_team.close()
-            last, was_shared = now, is_shared
+            last = now
 
 
 def _seconds_of_others(cores: set[int]) -> float:
