@@ -10,7 +10,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 
-class _Widening(nn.Linear):
+class _AddingLinear(nn.Linear):
     """The adapter's second matrix. It is called as a module, which is when sharded weights are gathered."""
 
     def forward(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -34,4 +34,4 @@ def fuse_adapters(model: nn.Module) -> None:
     """Takes a model that has just been given one plain adapter."""
     for layer in model.modules():
         if type(layer) is lora.Linear:
-            layer.__class__, layer.lora_B["default"].__class__ = _Adapted, _Widening
+            layer.__class__, layer.lora_B["default"].__class__ = _Adapted, _AddingLinear
